@@ -1,0 +1,22 @@
+"""From whole-slide images to a cancer model. The names below load on first use."""
+
+from importlib import import_module
+from typing import Any
+
+_HOMES = {
+    "Cohort": "pcmil.cohort.cohort",
+    "Model": "pcmil.mil.model",
+    "PcmilError": "pcmil.errors",
+    "Store": "pcmil.features.store",
+    "extract": "pcmil.api",
+    "report": "pcmil.api",
+    "sweep": "pcmil.api",
+    "train": "pcmil.api",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'pcmil' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -1,0 +1,1 @@
+"""Scheduling on Ray and recording in MLflow. No science lives here."""

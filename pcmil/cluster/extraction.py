@@ -1,0 +1,151 @@
+"""The Ray Data graphs of `extract`: plan every slide, then embed every chunk.
+
+With GPUs, CPU tasks decode and GPU actors embed. Without, each actor does both on its own core,
+since a core kept for decoding would be idle nearly all the time. Errors travel as rows: one that
+was raised would end the whole graph.
+"""
+
+import logging
+import math
+import pickle
+from collections.abc import Iterator, Sequence
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+import ray.data
+
+from pcmil.cluster.session import Node, nodes, worker_device
+from pcmil.cohort.entry import Slide
+from pcmil.errors import PcmilError
+from pcmil.features.encoders import encoder_named
+from pcmil.features.recipe import Recipe
+from pcmil.features.staging import Stage
+from pcmil.reports.console import progress
+from pcmil.workflows.extraction import CHUNK_TILES, ChunkReader, Ledger, plan_slide, reason_for
+from pcmil.workflows.recipes import weights_of
+
+WORKER_GB = 1.0  # beside the encoder's weights
+
+Batch = dict[str, Any]
+
+
+def run_extraction(
+    slides: Sequence[Slide], recipe: Recipe, weights: Path | None, ledger: Ledger
+) -> None:
+    _configure()
+    machines = nodes()
+    gpus = sum(node.gpus for node in machines)
+    _plan(slides, recipe, CHUNK_TILES["cuda" if gpus else "cpu"], ledger)
+    chunks = [
+        {"stage": str(stage.folder), "chunk": chunk, "count": count}
+        for stage, chunk, count in ledger.chunks_to_do()
+    ]
+    if not chunks:
+        return
+    dataset = ray.data.from_items(chunks, override_num_blocks=len(chunks))
+    if gpus:
+        # The actors take no CPU, so that the decoding tasks can never be starved of one.
+        dataset = dataset.map_batches(_decode, batch_size=None, num_cpus=1)
+        actors, threads, resources = gpus, 1, {"num_gpus": 1, "num_cpus": 0}
+    else:
+        actors, threads = cpu_actors(machines, encoder_named(recipe.encoder).weights_gb + WORKER_GB)
+        resources = {"num_cpus": threads}
+    dataset = dataset.map_batches(
+        _EmbedChunks,
+        fn_constructor_args=(recipe, weights, threads),
+        compute=ray.data.ActorPoolStrategy(
+            size=min(actors, len(chunks)), max_tasks_in_flight_per_actor=2
+        ),
+        batch_size=1,
+        **resources,
+    )
+    with progress("Embedding", sum(row["count"] for row in chunks), "tiles") as advance:
+        for row in _rows(dataset):
+            ledger.chunk_done(Stage(Path(row["stage"])), row["chunk"], row["error"])
+            advance(row["count"])
+
+
+def cpu_actors(machines: Sequence[Node], actor_gb: float) -> tuple[int, int]:
+    """How many actors, of how many threads: one a core, unless memory allows fewer."""
+    machines = [node for node in machines if node.cpus]
+    if not machines:
+        raise PcmilError("No node of this Ray cluster offers a CPU. Start a worker first.")
+    threads = max(math.ceil(node.cpus / max(node.memory_gb // actor_gb, 1)) for node in machines)
+    return sum(node.cpus // threads for node in machines), threads
+
+
+def _configure() -> None:
+    context = ray.data.DataContext.get_current()
+    context.enable_progress_bars = False
+    context.print_on_execution_start = False
+    # One chunk a block: merged blocks would hold tiles back from the GPUs.
+    context.target_max_block_size = None
+    logging.getLogger("ray.data").setLevel(logging.ERROR)
+
+
+def _plan(slides: Sequence[Slide], recipe: Recipe, chunk_tiles: int, ledger: Ledger) -> None:
+    items = [{"slide": pickle.dumps(slide)} for slide in slides]
+    plan = partial(plan_slide, store=ledger.store, recipe=recipe, chunk_tiles=chunk_tiles)
+
+    def find_tissue(row: Batch) -> Batch:
+        cv2.setNumThreads(1)
+        slide = pickle.loads(row["slide"])
+        try:
+            return {"slide_id": slide.slide_id, "stage": str(plan(slide).folder), "error": ""}
+        except Exception as error:
+            return {"slide_id": slide.slide_id, "stage": "", "error": reason_for(error)}
+
+    dataset = ray.data.from_items(items, override_num_blocks=len(items)).map(find_tissue)
+    with progress("Finding tissue", len(slides), "slides") as advance:
+        for row in _rows(dataset):
+            if row["error"]:
+                ledger.fail(row["slide_id"], row["error"])
+            else:
+                ledger.planned(Stage(Path(row["stage"])))
+            advance(1)
+
+
+def _rows(dataset: ray.data.Dataset) -> Iterator[Batch]:
+    for batch in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
+        yield from batch.to_pylist()
+
+
+@lru_cache(maxsize=1)
+def _reader(folder: str) -> ChunkReader:
+    cv2.setNumThreads(1)
+    return ChunkReader(Stage(Path(folder)))
+
+
+def _decode(batch: Batch) -> Batch:
+    """Add the pixels to a batch of one chunk."""
+    try:
+        (tiles, readable), error = _reader(batch["stage"][0]).read(batch["chunk"][0]), ""
+    except Exception as failure:
+        tiles, readable, error = np.empty(0, np.uint8), np.empty(0, bool), reason_for(failure)
+    return {**batch, "tiles": tiles[None], "readable": readable[None], "error": [error]}
+
+
+class _EmbedChunks:
+    def __init__(self, recipe: Recipe, weights: Path | None, threads: int) -> None:
+        from pcmil.features.embedding import Embedder
+        from pcmil.features.networks import load_network
+
+        device = worker_device(threads)
+        network = load_network(recipe.encoder, weights_of(recipe, weights))
+        self._embed = Embedder(encoder_named(recipe.encoder), network, recipe.input_px, device)
+
+    def __call__(self, batch: Batch) -> Batch:
+        if "tiles" not in batch:
+            batch = _decode(batch)
+        error = batch["error"][0]
+        if not error:
+            try:
+                features = self._embed(batch["tiles"][0])
+                stage = Stage(Path(batch["stage"][0]))
+                stage.write_chunk(batch["chunk"][0], batch["readable"][0], features)
+            except Exception as failure:
+                error = reason_for(failure)
+        return {key: batch[key] for key in ("stage", "chunk", "count")} | {"error": [error]}

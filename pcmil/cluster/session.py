@@ -1,0 +1,130 @@
+"""The one place that starts Ray or joins a cluster.
+
+Left to itself, a Ray head listens on the LAN and asks cloud metadata addresses where it is, even
+with usage statistics off. Embedded Ray does neither. Import Ray only inside a session.
+"""
+
+import logging
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from unittest.mock import patch
+
+from pcmil.errors import PcmilError
+
+# Ray's sockets add about 70 bytes to their folder, and the system allows 107.
+MAX_TEMP_PATH_BYTES = 20
+
+_ALWAYS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "RAY_DATA_DISABLE_PROGRESS_BARS": "1",
+}
+_EMBEDDED = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # gives loopback on Linux too
+    # Otherwise glibc hands each batch's buffers back to the kernel and faults them in again.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+}
+
+
+@dataclass(frozen=True)
+class Node:
+    cpus: int
+    gpus: int
+    memory_gb: float
+
+
+@contextmanager
+def ray_session(gpus: int | None = None) -> Iterator[None]:
+    """Use the Ray that is running in this process, or RAY_ADDRESS's, or an embedded one.
+
+    `gpus` is how many an embedded Ray claims to have: by default, those that torch can use.
+    """
+    address = os.environ.get("RAY_ADDRESS") or "local"
+    with ExitStack() as stack:
+        stack.enter_context(_environment(_ALWAYS | (_EMBEDDED if address == "local" else {})))
+        import ray
+
+        if not ray.is_initialized():
+            if address == "local":
+                _start_embedded(stack, gpus)
+            else:
+                _join(address)
+            stack.callback(ray.shutdown)
+        yield
+
+
+def nodes() -> list[Node]:
+    import ray
+
+    resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    return [
+        Node(int(has.get("CPU", 0)), int(has.get("GPU", 0)), has.get("memory", 0) / 1e9)
+        for has in resources
+    ]
+
+
+def worker_device(threads: int) -> str:
+    """Set this worker's threads, and name the device that Ray has given it."""
+    import ray
+    import torch
+
+    torch.set_num_threads(threads)
+    return "cuda" if ray.get_gpu_ids() and torch.cuda.is_available() else "cpu"
+
+
+@contextmanager
+def _environment(values: dict[str, str]) -> Iterator[None]:
+    """Restore only these variables afterwards: Ray keeps others of its own."""
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
+def _start_embedded(stack: ExitStack, gpus: int | None) -> None:
+    import ray
+    import torch
+    from ray._private import node, ray_constants
+
+    is_short = len(os.fsencode(tempfile.gettempdir())) <= MAX_TEMP_PATH_BYTES
+    folder = tempfile.mkdtemp(prefix="pcmil", dir=None if is_short else "/tmp")
+    stack.callback(shutil.rmtree, folder, ignore_errors=True)
+    # Read when Ray is imported, which the caller may have done before we set the environment.
+    stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
+    stack.enter_context(patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False))
+    # This server makes the metadata requests, and no setting turns them off.
+    with patch.object(node.Node, "start_api_server", lambda *_, **__: None):
+        ray.init(
+            address="local",
+            num_gpus=torch.cuda.device_count() if gpus is None else gpus,
+            include_dashboard=False,
+            logging_level=logging.ERROR,
+            log_to_driver=False,
+            _temp_dir=folder,
+        )
+
+
+def _join(address: str) -> None:
+    import ray
+
+    if address.startswith("ray://"):
+        raise PcmilError(
+            f"RAY_ADDRESS is {address}, but Ray Data does not work through Ray Client. Run pcmil "
+            "on a node of the cluster, with RAY_ADDRESS=auto."
+        )
+    try:
+        ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
+    except (ConnectionError, ValueError) as error:
+        raise PcmilError(
+            f"No Ray cluster answers at RAY_ADDRESS={address} ({error}). Correct it, or unset it "
+            "to run on this machine."
+        ) from error

@@ -1,0 +1,42 @@
+"""Errors that a user can act on. Each message gives the thing, the value and the remedy."""
+
+from collections.abc import Iterable
+
+
+class PcmilError(Exception):
+    """Base of every refusal. The CLI prints it without a traceback."""
+
+
+class CohortError(PcmilError):
+    """A cohort table, its splits or its annotations cannot be used as they are."""
+
+
+class SettingsError(PcmilError):
+    """A setting or a settings file is wrong."""
+
+
+class SlideError(PcmilError):
+    """One slide cannot be used. Others are unaffected."""
+
+
+class UnreadableAreaError(SlideError):
+    """Part of a slide cannot be decoded. The rest may be fine."""
+
+
+class EncoderError(PcmilError):
+    """An encoder or its weights cannot be had."""
+
+
+class StoreError(PcmilError):
+    """A feature store, run folder or model is missing, damaged or made in another way."""
+
+
+class IncompleteError(PcmilError):
+    """Some slides or trials failed. Those that finished are saved."""
+
+
+def listing(items: Iterable[object], most: int = 8) -> str:
+    """Name a few items and count the rest, so that a message stays short."""
+    names = [str(item)[:200] for item in items]
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest

@@ -1,0 +1,124 @@
+"""One slide's features, as a Parquet file. docs/formats.md describes it."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from pcmil.errors import StoreError
+from pcmil.features.recipe import Recipe
+from pcmil.grid import Lattice
+from pcmil.settings import Settings
+from pcmil.storage import require_format, writing
+
+FORMAT = 1
+ROW_GROUP_TILES = 4096
+_METADATA_KEY = b"pcmil"
+
+
+class SlideSource(Settings):
+    """The slide that features came from."""
+
+    slide_id: str
+    sha256: str
+    mpp: float
+    mpp_given: bool  # by the cohort, in place of the file's own
+    size: tuple[int, int]
+    bounds: tuple[int, int, int, int]
+
+
+class ShardInfo(Settings):
+    format: int = FORMAT
+    recipe: Recipe
+    slide: SlideSource
+    tiles: int
+    unreadable_tiles: int
+    content_sha256: str
+
+    @property
+    def lattice(self) -> Lattice:
+        return Lattice(self.recipe.tile_um, self.slide.mpp)
+
+
+@dataclass(frozen=True)
+class Shard:
+    info: ShardInfo
+    corners: np.ndarray  # (n, 2) level-0 x and y, ordered by y then x
+    features: np.ndarray  # (n, width) float16
+
+
+def content_sha256(corners: np.ndarray, features: np.ndarray) -> str:
+    digest = hashlib.sha256(np.ascontiguousarray(corners, np.int64).data)
+    digest.update(np.ascontiguousarray(features).data)
+    return digest.hexdigest()
+
+
+def write_shard(path: Path, shard: Shard) -> None:
+    """The file appears only after it has been read back and found whole."""
+    values = pa.array(shard.features.reshape(-1), pa.float16())
+    table = pa.table(
+        {
+            "x": shard.corners[:, 0],
+            "y": shard.corners[:, 1],
+            "feature": pa.FixedSizeListArray.from_arrays(values, shard.info.recipe.width),
+        },
+        metadata={_METADATA_KEY: shard.info.model_dump_json()},
+    )
+    with writing(path, verify=verify_shard) as file:
+        pq.write_table(
+            table,
+            file,
+            row_group_size=ROW_GROUP_TILES,
+            compression="none",
+            use_dictionary=False,
+            write_statistics=False,
+            write_page_checksum=True,
+        )
+
+
+def read_info(path: Path) -> ShardInfo:
+    try:
+        record = json.loads((pq.read_schema(path).metadata or {})[_METADATA_KEY])
+        require_format(path, record["format"], FORMAT)
+        return ShardInfo.model_validate(record)
+    except (OSError, KeyError, ValueError) as error:
+        raise _damaged(path, error) from error
+
+
+def read_corners(path: Path) -> np.ndarray:
+    return _corners(_read_columns(path, ["x", "y"]))
+
+
+def read_shard(path: Path) -> Shard:
+    info, table = read_info(path), _read_columns(path, ["x", "y", "feature"])
+    if table.num_rows != info.tiles:
+        raise _damaged(path, f"{table.num_rows} tiles where {info.tiles} were written")
+    values = table["feature"].combine_chunks().flatten().to_numpy()
+    return Shard(info, _corners(table), values.reshape(info.tiles, info.recipe.width))
+
+
+def verify_shard(path: Path) -> ShardInfo:
+    shard = read_shard(path)
+    if content_sha256(shard.corners, shard.features) != shard.info.content_sha256:
+        raise _damaged(path, "its values are not those written")
+    return shard.info
+
+
+def _read_columns(path: Path, columns: list[str]) -> pa.Table:
+    try:
+        with pq.ParquetFile(path, page_checksum_verification=True) as file:
+            return file.read(columns)
+    except (OSError, KeyError, ValueError) as error:
+        raise _damaged(path, error) from error
+
+
+def _corners(table: pa.Table) -> np.ndarray:
+    return np.stack([table["x"].to_numpy(), table["y"].to_numpy()], axis=1)
+
+
+def _damaged(path: Path, reason: object) -> StoreError:
+    return StoreError(f"{path} is damaged ({reason}). Run `pcmil extract` to make it again.")

@@ -1,0 +1,133 @@
+"""A slide on its way to a shard: a plan, then chunks in any order, then one commit.
+
+Each step leaves a whole file, so a killed run loses only the chunks in flight. The plan fixes the
+chunks, so a resumed run embeds the very same batches.
+"""
+
+import math
+import shutil
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from pcmil.errors import SlideError
+from pcmil.features.recipe import Recipe
+from pcmil.features.shard import Shard, ShardInfo, SlideSource, content_sha256, write_shard
+from pcmil.features.store import Store
+from pcmil.grid import Lattice, reading_order
+from pcmil.settings import Settings
+from pcmil.storage import fingerprint, write_bytes, writing
+
+MAX_UNREADABLE_SHARE = 0.05
+# One damaged stored tile can touch four of ours, which is over that share of a small core.
+ALWAYS_TOLERATED_TILES = 4
+
+
+class Plan(Settings):
+    slide_path: Path
+    slide: SlideSource
+    recipe: Recipe
+    tiles: int
+    chunk_tiles: int
+
+    @property
+    def lattice(self) -> Lattice:
+        return Lattice(self.recipe.tile_um, self.slide.mpp)
+
+    @property
+    def chunks(self) -> range:
+        return range(math.ceil(self.tiles / self.chunk_tiles))
+
+    def tiles_in(self, chunk: int) -> int:
+        return min(self.chunk_tiles, self.tiles - chunk * self.chunk_tiles)
+
+
+def staging_folder(store: Store) -> Path:
+    return store.path / ".staging"
+
+
+@dataclass(frozen=True)
+class Stage:
+    folder: Path
+
+    @classmethod
+    def begin(cls, store: Store, plan: Plan, corners: np.ndarray, thumbnail: bytes) -> "Stage":
+        """The folder is named after the plan, so chunks of any other plan are never picked up."""
+        tiles = content_sha256(corners, np.empty(0))
+        name = fingerprint(plan.model_dump(mode="json", exclude={"slide_path"}), tiles)
+        stage = cls(staging_folder(store) / name)
+        with writing(stage.folder / "corners.npy") as file:
+            np.save(file, corners)
+        write_bytes(stage.folder / "thumbnail.jpg", thumbnail)
+        write_bytes(stage.folder / "plan.json", plan.model_dump_json().encode())
+        return stage
+
+    def plan(self) -> Plan:
+        return Plan.model_validate_json((self.folder / "plan.json").read_bytes())
+
+    def corners(self) -> np.ndarray:
+        return np.load(self.folder / "corners.npy")
+
+    def missing_chunks(self) -> list[int]:
+        present = {path.name for path in self.folder.iterdir()}
+        return [chunk for chunk in self.plan().chunks if f"{chunk}.npz" not in present]
+
+    def write_chunk(self, chunk: int, readable: np.ndarray, features: np.ndarray) -> None:
+        if not np.isfinite(features).all():
+            raise SlideError(
+                "The encoder gave values that float16 cannot hold. Check that --weights is whole "
+                "and belongs to --encoder."
+            )
+        with writing(self.folder / f"{chunk}.npz") as file:
+            np.savez(file, readable=readable, features=features)
+
+    def commit(self, store: Store) -> ShardInfo:
+        plan = self.plan()
+        readable, features = self._gather(plan)
+        unreadable = plan.tiles - len(features)
+        tolerated = max(ALWAYS_TOLERATED_TILES, MAX_UNREADABLE_SHARE * plan.tiles)
+        if unreadable > tolerated or (unreadable and not len(features)):
+            self.discard()  # the cause may pass, like a dropped network share
+            raise SlideError(
+                f"{plan.slide_path} is unreadable: {unreadable:,} of {plan.tiles:,} tiles cannot "
+                f"be decoded, and the limit is {MAX_UNREADABLE_SHARE:.0%}. Copy or scan it again."
+            )
+        corners = self.corners()[readable]
+        order = reading_order(corners)
+        corners, features = corners[order], features[order]
+        info = ShardInfo(
+            recipe=plan.recipe,
+            slide=plan.slide,
+            tiles=len(corners),
+            unreadable_tiles=unreadable,
+            content_sha256=content_sha256(corners, features),
+        )
+        slide_id = plan.slide.slide_id
+        write_bytes(store.thumbnail_path(slide_id), (self.folder / "thumbnail.jpg").read_bytes())
+        write_shard(store.shard_path(slide_id), Shard(info, corners, features))
+        store.vouch_for(info)
+        self.discard()
+        return info
+
+    def discard(self) -> None:
+        shutil.rmtree(self.folder)
+
+    def _gather(self, plan: Plan) -> tuple[np.ndarray, np.ndarray]:
+        readable, features = [np.empty(0, bool)], [np.empty((0, plan.recipe.width), np.float16)]
+        for chunk in plan.chunks:
+            path = self.folder / f"{chunk}.npz"
+            try:
+                with np.load(path) as arrays:
+                    readable.append(arrays["readable"])
+                    features.append(arrays["features"])
+                if (len(readable[-1]), readable[-1].sum()) != (
+                    plan.tiles_in(chunk),
+                    len(features[-1]),
+                ):
+                    raise ValueError("it has the wrong number of tiles")
+            except (zipfile.BadZipFile, EOFError, ValueError) as error:
+                path.unlink()
+                raise SlideError(f"{path} was damaged ({error}). Run this again.") from error
+        return np.concatenate(readable), np.concatenate(features)

@@ -1,0 +1,112 @@
+"""A folder of shards that were all made by one recipe."""
+
+from functools import cached_property
+from pathlib import Path
+from urllib.parse import unquote
+
+from pcmil.errors import StoreError
+from pcmil.features.recipe import Recipe
+from pcmil.features.shard import Shard, ShardInfo, read_info, read_shard, verify_shard
+from pcmil.storage import (
+    PathLike,
+    file_name,
+    local_path,
+    read_versioned,
+    remembered,
+    write_json,
+)
+
+FORMAT = 1
+
+
+class Store:
+    def __init__(self, path: "PathLike | Store") -> None:
+        self.path: Path = path.path if isinstance(path, Store) else local_path(path)
+        self.notes = self.path / ".checked"
+        self._record_path = self.path / "store.json"
+
+    def __repr__(self) -> str:
+        return f"Store({str(self.path)!r})"
+
+    @cached_property
+    def recipe(self) -> Recipe:
+        if self._record_path.exists():
+            return Recipe.model_validate(read_versioned(self._record_path, FORMAT)["recipe"])
+        # Shards that were copied on their own still say how they were made.
+        for shard in self._shards():
+            return read_info(shard).recipe
+        raise StoreError(f"{self.path} holds no features. Run `pcmil extract` first.")
+
+    @property
+    def exists(self) -> bool:
+        return self._record_path.exists() or bool(self._shards())
+
+    @property
+    def weights_path(self) -> Path | None:
+        """Where the user's own weights were when the store was last written."""
+        if not self._record_path.exists():
+            return None
+        path = read_versioned(self._record_path, FORMAT)["weights_path"]
+        return Path(path) if path else None
+
+    @property
+    def slide_ids(self) -> list[str]:
+        return [unquote(shard.stem) for shard in self._shards()]
+
+    def shard_path(self, slide_id: str) -> Path:
+        return self.path / f"{file_name(slide_id)}.parquet"
+
+    def thumbnail_path(self, slide_id: str) -> Path:
+        return self.path / "thumbnails" / f"{file_name(slide_id)}.jpg"
+
+    def info(self, slide_id: str) -> ShardInfo:
+        """A shard's metadata, once the shard is known to be whole and of this store's recipe."""
+        path = self.shard_path(slide_id)
+        if not path.exists():
+            raise StoreError(f"{self.path} has no features of {slide_id}. Run `pcmil extract`.")
+        info = read_info(path)
+        if info.slide.slide_id != slide_id:
+            raise StoreError(f"{path} holds slide {info.slide.slide_id}. Run `pcmil extract`.")
+        if info.recipe != self.recipe:
+            raise StoreError(
+                f"{path} was made differently from its store "
+                f"({info.recipe.differences(self.recipe)}). Run `pcmil extract`."
+            )
+        remembered(self.notes, [path], lambda: verify_shard(path).content_sha256)
+        return info
+
+    def vouch_for(self, info: ShardInfo) -> None:
+        """Note that a shard was verified as it was written, to save reading it all again."""
+        remembered(self.notes, [self.shard_path(info.slide.slide_id)], lambda: info.content_sha256)
+
+    def read(self, slide_id: str) -> Shard:
+        self.info(slide_id)
+        return read_shard(self.shard_path(slide_id))
+
+    def adopt(self, recipe: Recipe, weights_path: Path | None) -> Path | None:
+        """Make `recipe` the store's. Return where another recipe's shards were set aside, if any.
+
+        They cost too much to delete, and they come back when their recipe does.
+        """
+        aside = None
+        if self.exists and self.recipe != recipe and self._shards():
+            aside = self._aside(self.recipe)
+            _move_results(self.path, aside)
+        record = {"recipe": recipe.model_dump(), "weights_path": weights_path and str(weights_path)}
+        write_json(self._record_path, {"format": FORMAT, **record})
+        self.recipe = recipe
+        _move_results(self._aside(recipe), self.path)
+        return aside
+
+    def _aside(self, recipe: Recipe) -> Path:
+        return self.path / "set-aside" / f"{file_name(recipe.encoder)}-{recipe.fingerprint}"
+
+    def _shards(self) -> list[Path]:
+        return sorted(self.path.glob("[!.]*.parquet"))
+
+
+def _move_results(source: Path, target: Path) -> None:
+    for path in [*source.glob("thumbnails/*.jpg"), *source.glob("*.parquet")]:
+        moved = target / path.relative_to(source)
+        moved.parent.mkdir(parents=True, exist_ok=True)
+        path.replace(moved)

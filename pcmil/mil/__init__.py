@@ -1,0 +1,1 @@
+"""Bags, α allocation, backbones, training and the model."""

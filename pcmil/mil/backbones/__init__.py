@@ -1,0 +1,1 @@
+"""MIL backbones, one file a paper."""

@@ -1,0 +1,1 @@
+"""Open slides, find their tissue and read their tiles."""

@@ -1,0 +1,50 @@
+"""What every slide reader provides: pixels at one scale."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import cv2
+import numpy as np
+
+# Pyramids say 4.0004 for 4, and scanners 0.253 µm/px for 0.25. Neither is worth 4x the pixels.
+DOWNSAMPLE_TOLERANCE = 1.05
+
+
+class Level(Protocol):
+    downsample: float
+
+    def read(self, left: int, top: int, width: int, height: int) -> np.ndarray:
+        """RGB uint8 of a rectangle in this level's own pixels, with background where none is stored.
+
+        Raises UnreadableAreaError if any of it cannot be decoded.
+        """
+        ...
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """The scanned rectangle, in level-0 pixels."""
+
+    left: int
+    top: int
+    width: int
+    height: int
+
+
+def coarsest_within(downsamples: list[float], wanted: float) -> int:
+    """Index of the largest downsample that still holds the detail wanted, else of the first."""
+    fine_enough = [i for i, d in enumerate(downsamples) if d <= wanted * DOWNSAMPLE_TOLERANCE]
+    return max(fine_enough, key=downsamples.__getitem__, default=0)
+
+
+def read_resized(
+    level: Level, box: tuple[float, float, float, float], size: tuple[int, int]
+) -> np.ndarray:
+    """Read (left, top, width, height), given in level-0 pixels, as (width, height) pixels."""
+    left, top, width, height = (round(value / level.downsample) for value in box)
+    pixels = level.read(left, top, max(width, 1), max(height, 1))
+    if (width, height) == size:
+        return pixels
+    # Near 1:1, averaging areas would blur some stripes of the tile and not others.
+    method = cv2.INTER_AREA if width > 1.25 * size[0] else cv2.INTER_CUBIC
+    return cv2.resize(pixels, size, interpolation=method)

@@ -1,0 +1,30 @@
+"""Pixels through OpenSlide: the reader for every format, and the reference for the fast path."""
+
+from pathlib import Path
+
+import numpy as np
+import openslide
+from PIL import Image
+
+from pcmil.errors import UnreadableAreaError
+
+
+class OpenSlideLevel:
+    def __init__(self, path: Path, index: int, background: tuple[int, ...]) -> None:
+        self._path, self._index, self._background = path, index, background
+        self._handle = openslide.OpenSlide(path)
+        self.downsample = self._handle.level_downsamples[index]
+        self.size = self._handle.level_dimensions[index]
+
+    def read(self, left: int, top: int, width: int, height: int) -> np.ndarray:
+        origin = (round(left * self.downsample), round(top * self.downsample))
+        try:
+            rgba = self._handle.read_region(origin, self._index, (width, height))
+        except openslide.OpenSlideError as error:
+            # After one error a handle fails every read, good areas included.
+            self._handle = openslide.OpenSlide(self._path)
+            raise UnreadableAreaError(str(error)) from error
+        # Unscanned areas are transparent, and dropping alpha would turn them black.
+        rgb = Image.new("RGB", rgba.size, self._background)
+        rgb.paste(rgba, mask=rgba)
+        return np.asarray(rgb)
