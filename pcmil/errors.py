@@ -1,6 +1,8 @@
 """Errors that a user can act on. Each message gives the thing, the value and the remedy."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+
+MOST_SHOWN = 20  # problems in one message
 
 
 class PcmilError(Exception):
@@ -33,6 +35,18 @@ class StoreError(PcmilError):
 
 class IncompleteError(PcmilError):
     """Some slides or trials failed. Those that finished are saved."""
+
+    @classmethod
+    def of_slides(cls, reasons: Mapping[str, str], total: int) -> "IncompleteError":
+        lines = [f"  {slide_id}: {reason}" for slide_id, reason in reasons.items()]
+        if len(lines) > MOST_SHOWN:
+            lines[MOST_SHOWN:] = [f"  Also {listing(list(reasons)[MOST_SHOWN:])}."]
+        advice = "Mend them or remove them from the cohort, then run this again."
+        return cls("\n".join([f"{len(reasons):,} of {total:,} slides failed. {advice}", *lines]))
+
+
+def reason_for(error: Exception) -> str:
+    return str(error) if isinstance(error, PcmilError) else f"{type(error).__name__}: {error}"
 
 
 def listing(items: Iterable[object], most: int = 8) -> str:

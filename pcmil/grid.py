@@ -14,12 +14,31 @@ REGION_UM = {"4mm": 32 * PAPER_TILE_UM, "2mm": 16 * PAPER_TILE_UM, "1mm": 8 * PA
 CONTEXTS = ("slide", *REGION_UM)
 
 
+Box = tuple[int, int, int, int]  # left, top, width, height
+
+
+@dataclass(frozen=True)
+class Frame:
+    """What places an outline on a slide, in level-0 pixels. None is "not known"."""
+
+    mpp: float
+    size: tuple[int, int] | None = None
+    bounds: Box | None = None  # the scanned rectangle
+    centre_offset_nm: tuple[float, float] | None = None  # from the glass's centre, for NDPI
+
+
 @dataclass(frozen=True)
 class Lattice:
     """Square tiles of `tile_um` on a slide scanned at `slide_mpp`. Positions are level-0 pixels."""
 
     tile_um: float
     slide_mpp: float
+    overlap: float = 0  # the share of a side that imported tiles have in common with the next
+
+    @property
+    def area_um2(self) -> float:
+        """The tissue that one tile stands for."""
+        return (self.tile_um * (1 - self.overlap)) ** 2
 
     @property
     def pitch(self) -> float:

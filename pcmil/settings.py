@@ -72,3 +72,11 @@ def read_yaml(path: Path) -> dict[str, Any]:
     if not isinstance(document, dict):
         raise SettingsError(f"{path} should hold `key: value` lines.")
     return document
+
+
+def shipped_files(kind: str) -> dict[str, Path]:
+    """The `sweeps` or `recipes` that come with pcmil, by name."""
+    package = Path(__file__).parent
+    # A wheel holds them inside the package, and a checkout beside it.
+    folder = package / kind if (package / kind).is_dir() else package.parent / kind
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}

@@ -20,11 +20,12 @@ _UNFINISHED = ".pcmil-unfinished"
 _UNSAFE_IN_A_NAME = re.compile(r'^\.|[\x00-\x1f\x7f/\\:*?"<>|%]')
 
 
-def local_path(path: PathLike) -> Path:
+def local_path(path: PathLike, follow_link: bool = True) -> Path:
     """An absolute path, since Ray's workers have other working directories."""
     if "://" in str(path):
         raise PcmilError(f"{path} is a URI. Give a path on a local or mounted disk.")
-    return Path(path).expanduser().resolve()
+    expanded = Path(path).expanduser()
+    return expanded.resolve() if follow_link else expanded.parent.resolve() / expanded.name
 
 
 def file_name(text: str) -> str:
@@ -33,15 +34,18 @@ def file_name(text: str) -> str:
 
 
 @contextmanager
-def writing(path: Path, verify: Callable[[Path], object] | None = None) -> Iterator[BinaryIO]:
+def writing(
+    path: Path, verify: Callable[[Path], object] | None = None, durable: bool = True
+) -> Iterator[BinaryIO]:
     """Write to a temporary file, which takes `path`'s place once it is complete and verified."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{uuid.uuid4().hex}{_UNFINISHED}")
     try:
-        with temporary.open("wb") as file:
+        with temporary.open("w+b") as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
+            if durable:  # against a power cut; not worth the wait for a scratch file
+                file.flush()
+                os.fsync(file.fileno())
         if verify:
             verify(temporary)
         temporary.replace(path)
@@ -108,16 +112,20 @@ def sha256_of(files: Sequence[Path]) -> str:
     return digest.hexdigest()
 
 
+def stamp(files: Sequence[Path]) -> str:
+    """Changes whenever one of the files is touched."""
+    stats = [path.stat() for path in files]
+    return fingerprint([(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats])
+
+
 def remembered(notes: Path, files: Sequence[Path], compute: Callable[[], str]) -> str:
     """`compute()`, which reads `files`, or its last answer if they have not been touched since."""
-    stats = [path.stat() for path in files]
-    stamp = fingerprint([(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats])
-    note = notes / fingerprint(str(files[0]))
+    now, note = stamp(files), notes / fingerprint(str(files[0]))
     with suppress(OSError, ValueError):
-        last_stamp, answer = json.loads(note.read_bytes())
-        if last_stamp == stamp:
+        then, answer = json.loads(note.read_bytes())
+        if then == now:
             return answer
     answer = compute()
     with suppress(OSError):  # a read-only folder is only slower to check
-        write_json(note, [stamp, answer])
+        write_json(note, [now, answer])
     return answer

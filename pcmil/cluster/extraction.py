@@ -19,12 +19,12 @@ import ray.data
 
 from pcmil.cluster.session import Node, nodes, worker_device
 from pcmil.cohort.entry import Slide
-from pcmil.errors import PcmilError
+from pcmil.errors import PcmilError, reason_for
 from pcmil.features.encoders import encoder_named
 from pcmil.features.recipe import Recipe
 from pcmil.features.staging import Stage
 from pcmil.reports.console import progress
-from pcmil.workflows.extraction import CHUNK_TILES, ChunkReader, Ledger, plan_slide, reason_for
+from pcmil.workflows.extraction import CHUNK_TILES, ChunkReader, Ledger, plan_slide
 from pcmil.workflows.recipes import weights_of
 
 WORKER_GB = 1.0  # beside the encoder's weights
@@ -39,7 +39,7 @@ def run_extraction(
     machines = nodes()
     gpus = sum(node.gpus for node in machines)
     _plan(slides, recipe, CHUNK_TILES["cuda" if gpus else "cpu"], ledger)
-    chunks = [
+    chunks: list[Batch] = [
         {"stage": str(stage.folder), "chunk": chunk, "count": count}
         for stage, chunk, count in ledger.chunks_to_do()
     ]
@@ -135,7 +135,8 @@ class _EmbedChunks:
 
         device = worker_device(threads)
         network = load_network(recipe.encoder, weights_of(recipe, weights))
-        self._embed = Embedder(encoder_named(recipe.encoder), network, recipe.input_px, device)
+        encoder = encoder_named(recipe.encoder)
+        self._embed = Embedder(encoder, network, recipe.input_px or encoder.input_px, device)
 
     def __call__(self, batch: Batch) -> Batch:
         if "tiles" not in batch:

@@ -22,6 +22,8 @@ _ALWAYS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     "RAY_DATA_DISABLE_PROGRESS_BARS": "1",
+    "RAY_AIR_NEW_OUTPUT": "0",
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",  # or Tune would swallow Ctrl-C
 }
 _EMBEDDED = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # gives loopback on Linux too
@@ -46,7 +48,11 @@ def ray_session(gpus: int | None = None) -> Iterator[None]:
     """
     address = os.environ.get("RAY_ADDRESS") or "local"
     with ExitStack() as stack:
-        stack.enter_context(_environment(_ALWAYS | (_EMBEDDED if address == "local" else {})))
+        # Ray's core reports routine events as errors. Setting the level yourself brings them back.
+        quiet = {"RAY_BACKEND_LOG_LEVEL": os.environ.get("RAY_BACKEND_LOG_LEVEL", "fatal")}
+        stack.enter_context(
+            _environment(_ALWAYS | quiet | (_EMBEDDED if address == "local" else {}))
+        )
         import ray
 
         if not ray.is_initialized():

@@ -24,21 +24,31 @@ _SPLIT_WORDS = {
     "testing": "test",
 }
 _BLANKS = {"", "-", "na", "n/a", "#n/a", "nan", "none", "null"}
-_PATIENT_IN_BARCODE = re.compile(r"TCGA-\w\w-\w{4}(?=-)|GTEX-\w+(?=-)")
+_PATIENT_IN_BARCODE = re.compile(r"TCGA-\w\w-\w{4}(?=-)|GTEX-\w+(?=-)|patient_\d+(?=_node_)")
+
+
+@dataclass(frozen=True)
+class AnnotationFile:
+    path: Path
+    class_name: str | None = None  # for a file that holds one class, whatever its values or names
+    rater: str | None = None
 
 
 @dataclass(frozen=True)
 class Slide:
     slide_id: str
-    path: Path
+    path: Path | None
     label: str | None
     patient_id: str
     split: str | None = None
     dataset: str | None = None
-    annotations: tuple[Path, ...] = ()
+    annotations: tuple[AnnotationFile, ...] = ()
+    tissue_mask: Path | None = None
     mpp: float | None = None
     # Annotation class names, as `word` spells them, to tumor, normal, stroma, cutout or ignore.
     classes: Mapping[str, str] = field(default_factory=dict, hash=False)
+    # True where the label is to be read off annotations that mark all of the tumour.
+    label_from_annotations: bool = False
 
     @property
     def patient(self) -> str:
@@ -59,7 +69,7 @@ def checked_id(cell: str) -> str:
 
 
 def patient_of(slide_id: str) -> str:
-    """TCGA's and GTEx's ids name the patient. Any other slide is taken as its own patient."""
+    """TCGA's, GTEx's and CAMELYON17's ids name the patient. Any other slide is its own patient."""
     barcode = _PATIENT_IN_BARCODE.match(slide_id)
     return barcode[0] if barcode else slide_id
 

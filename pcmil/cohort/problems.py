@@ -4,9 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from pcmil.errors import CohortError
-
-MOST_SHOWN = 20
+from pcmil.errors import MOST_SHOWN, CohortError
 
 
 @dataclass(frozen=True)
@@ -14,6 +12,7 @@ class Problem:
     slide_id: str | None
     message: str
     severity: Literal["error", "warning"] = "error"
+    needs_files: bool = False  # may only mean that the images are not on this machine
 
     def __str__(self) -> str:
         return f"{self.slide_id}: {self.message}" if self.slide_id else self.message

@@ -78,13 +78,21 @@ def _sheets(path: Path, only: str | None) -> dict[str, Callable[[], Cells]]:
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
             _require_size(path, sum(member.file_size for member in archive.infolist()))
-    book = python_calamine.CalamineWorkbook.from_path(path)
+    has_merges = path.suffix.lower() != ".ods"
+    book = python_calamine.CalamineWorkbook.from_path(path, load_merged_cells=has_merges)  # type: ignore[call-arg]
     names = [name for name in book.sheet_names if only is None or word(name) == word(only)]
     if not names:
         raise CohortError(f"{path} has no sheet {only!r}. It has {listing(book.sheet_names)}.")
 
     def reading(name: str) -> Callable[[], Cells]:
-        rows = book.get_sheet_by_name(name).to_python(skip_empty_area=False)
+        sheet = book.get_sheet_by_name(name)
+        last_row, last_column = sheet.end or (0, 0)
+        _require_size(path, 8 * last_row * last_column)
+        rows = sheet.to_python(skip_empty_area=False)
+        # A patient's cell that is merged down several rows holds for each of them.
+        for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
+            for row in rows[top + 1 : bottom + 1] if left <= last_column else ():
+                row[left] = rows[top][left]
         return lambda: ([_text(cell) for cell in row] for row in rows)
 
     return {f"sheet {name}": reading(name) for name in names}
@@ -121,7 +129,9 @@ def _choose(
     found = {}
     for name, reading in readings.items():
         top = _first_rows(reading())
-        candidates = [(sum(map(bool, row)), -i) for i, row in enumerate(top) if could_be_header(row)]
+        candidates = [
+            (sum(map(bool, row)), -i) for i, row in enumerate(top) if could_be_header(row)
+        ]
         if candidates:
             width, above = max(candidates)
             found[name] = (width, -above, top[-above])

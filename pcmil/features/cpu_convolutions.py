@@ -1,6 +1,7 @@
 """Rewrite a ResNet so that a CPU does less arithmetic for the same output."""
 
 import math
+from itertools import pairwise
 
 import torch
 from torch import nn
@@ -35,7 +36,7 @@ def speed_up_convolutions(network: nn.Module) -> None:
     """In place. Assumes that a batch norm declared right after a convolution also runs there."""
     for parent in list(network.modules()):
         children = list(parent.named_children())
-        for (name, layer), (next_name, following) in zip(children, children[1:], strict=False):
+        for (name, layer), (next_name, following) in pairwise(children):
             if type(layer) is nn.Conv2d and type(following) is nn.BatchNorm2d:
                 fused = fuse_conv_bn_eval(layer, following)
                 fused.weight.data = fused.weight.data.contiguous(memory_format=torch.channels_last)

@@ -6,16 +6,20 @@ from pcmil.grid import TILE_MPP, TILE_PX
 from pcmil.settings import Settings
 from pcmil.storage import fingerprint
 
+MIN_TISSUE = 0.25
+
 
 class Recipe(Settings):
     encoder: str
-    weights_sha256: str
+    weights_sha256: str | None  # unknown for imported features
     pooling: str
     width: int
-    input_px: int = Field(ge=28, le=1024)
-    mpp: float = Field(default=TILE_MPP, ge=0.1, le=4)
-    tile_px: int = TILE_PX
-    min_tissue: float = Field(default=0.25, ge=0, le=1)
+    input_px: int | None = Field(ge=28, le=1024)
+    mpp: float = Field(default=TILE_MPP, ge=0.1, le=8)
+    tile_px: int = Field(default=TILE_PX, ge=1)
+    min_tissue: float | None = Field(default=MIN_TISSUE, ge=0, le=1)
+    overlap_px: int = 0
+    imported_from: str | None = None
 
     @property
     def tile_um(self) -> float:

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from pcmil.errors import StoreError
 from pcmil.features.recipe import Recipe
-from pcmil.grid import Lattice
+from pcmil.grid import Box, Frame, Lattice, reading_order
 from pcmil.settings import Settings
 from pcmil.storage import require_format, writing
 
@@ -24,11 +24,19 @@ class SlideSource(Settings):
     """The slide that features came from."""
 
     slide_id: str
-    sha256: str
+    sha256: str  # of the slide's file, or of the feature file that was imported
     mpp: float
     mpp_given: bool  # by the cohort, in place of the file's own
-    size: tuple[int, int]
-    bounds: tuple[int, int, int, int]
+    size: tuple[int, int] | None
+    bounds: Box | None
+    centre_offset_nm: tuple[float, float] | None = None
+    tissue_mask_sha256: str | None = None
+    tile_um: float | None = None  # where imported tiles are not the recipe's nominal size
+    pixels_per_unit: float | None = None  # of an imported file's coordinates
+
+    @property
+    def frame(self) -> Frame:
+        return Frame(self.mpp, self.size, self.bounds, self.centre_offset_nm)
 
 
 class ShardInfo(Settings):
@@ -40,8 +48,16 @@ class ShardInfo(Settings):
     content_sha256: str
 
     @property
+    def identity(self) -> str:
+        """Equal for two copies of one slide, whatever they are called."""
+        return self.content_sha256 if self.recipe.imported_from else self.slide.sha256
+
+    @property
     def lattice(self) -> Lattice:
-        return Lattice(self.recipe.tile_um, self.slide.mpp)
+        recipe, slide = self.recipe, self.slide
+        return Lattice(
+            slide.tile_um or recipe.tile_um, slide.mpp, recipe.overlap_px / recipe.tile_px
+        )
 
 
 @dataclass(frozen=True)
@@ -49,6 +65,27 @@ class Shard:
     info: ShardInfo
     corners: np.ndarray  # (n, 2) level-0 x and y, ordered by y then x
     features: np.ndarray  # (n, width) float16
+
+    @classmethod
+    def of(
+        cls,
+        recipe: Recipe,
+        slide: SlideSource,
+        corners: np.ndarray,
+        features: np.ndarray,
+        unreadable_tiles: int = 0,
+    ) -> "Shard":
+        """From tiles in any order."""
+        order = reading_order(corners)
+        corners, features = corners[order], features[order]
+        info = ShardInfo(
+            recipe=recipe,
+            slide=slide,
+            tiles=len(corners),
+            unreadable_tiles=unreadable_tiles,
+            content_sha256=content_sha256(corners, features),
+        )
+        return cls(info, corners, features)
 
 
 def content_sha256(corners: np.ndarray, features: np.ndarray) -> str:

@@ -14,9 +14,9 @@ import numpy as np
 
 from pcmil.errors import SlideError
 from pcmil.features.recipe import Recipe
-from pcmil.features.shard import Shard, ShardInfo, SlideSource, content_sha256, write_shard
+from pcmil.features.shard import Shard, ShardInfo, SlideSource, content_sha256
 from pcmil.features.store import Store
-from pcmil.grid import Lattice, reading_order
+from pcmil.grid import Lattice
 from pcmil.settings import Settings
 from pcmil.storage import fingerprint, write_bytes, writing
 
@@ -94,22 +94,12 @@ class Stage:
                 f"{plan.slide_path} is unreadable: {unreadable:,} of {plan.tiles:,} tiles cannot "
                 f"be decoded, and the limit is {MAX_UNREADABLE_SHARE:.0%}. Copy or scan it again."
             )
-        corners = self.corners()[readable]
-        order = reading_order(corners)
-        corners, features = corners[order], features[order]
-        info = ShardInfo(
-            recipe=plan.recipe,
-            slide=plan.slide,
-            tiles=len(corners),
-            unreadable_tiles=unreadable,
-            content_sha256=content_sha256(corners, features),
-        )
-        slide_id = plan.slide.slide_id
-        write_bytes(store.thumbnail_path(slide_id), (self.folder / "thumbnail.jpg").read_bytes())
-        write_shard(store.shard_path(slide_id), Shard(info, corners, features))
-        store.vouch_for(info)
+        shard = Shard.of(plan.recipe, plan.slide, self.corners()[readable], features, unreadable)
+        picture = (self.folder / "thumbnail.jpg").read_bytes()
+        write_bytes(store.thumbnail_path(plan.slide.slide_id), picture)
+        store.write(shard)
         self.discard()
-        return info
+        return shard.info
 
     def discard(self) -> None:
         shutil.rmtree(self.folder)

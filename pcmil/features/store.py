@@ -6,7 +6,7 @@ from urllib.parse import unquote
 
 from pcmil.errors import StoreError
 from pcmil.features.recipe import Recipe
-from pcmil.features.shard import Shard, ShardInfo, read_info, read_shard, verify_shard
+from pcmil.features.shard import Shard, ShardInfo, read_info, read_shard, verify_shard, write_shard
 from pcmil.storage import (
     PathLike,
     file_name,
@@ -75,9 +75,11 @@ class Store:
         remembered(self.notes, [path], lambda: verify_shard(path).content_sha256)
         return info
 
-    def vouch_for(self, info: ShardInfo) -> None:
-        """Note that a shard was verified as it was written, to save reading it all again."""
-        remembered(self.notes, [self.shard_path(info.slide.slide_id)], lambda: info.content_sha256)
+    def write(self, shard: Shard) -> None:
+        path = self.shard_path(shard.info.slide.slide_id)
+        write_shard(path, shard)
+        # It was verified as it was written, so the next run need not read it all again.
+        remembered(self.notes, [path], lambda: shard.info.content_sha256)
 
     def read(self, slide_id: str) -> Shard:
         self.info(slide_id)

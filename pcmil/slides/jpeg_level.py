@@ -39,7 +39,7 @@ def jpeg_level(
         (tiles.width // shrink, tiles.height // shrink),
         (reference.size[0] // shrink, reference.size[1] // shrink),
         reference.downsample * shrink,
-        background,
+        np.array(background, np.uint8),
     )
 
 

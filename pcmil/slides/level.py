@@ -1,10 +1,10 @@
 """What every slide reader provides: pixels at one scale."""
 
-from dataclasses import dataclass
 from typing import Protocol
 
 import cv2
 import numpy as np
+from PIL import Image
 
 # Pyramids say 4.0004 for 4, and scanners 0.253 µm/px for 0.25. Neither is worth 4x the pixels.
 DOWNSAMPLE_TOLERANCE = 1.05
@@ -12,29 +12,27 @@ DOWNSAMPLE_TOLERANCE = 1.05
 
 class Level(Protocol):
     downsample: float
+    striped: bool  # stored in rows as wide as the slide, so cheapest to read row by row
 
     def read(self, left: int, top: int, width: int, height: int) -> np.ndarray:
-        """RGB uint8 of a rectangle in this level's own pixels, with background where none is stored.
+        """A rectangle of this level's own pixels, with background where none is stored.
 
         Raises UnreadableAreaError if any of it cannot be decoded.
         """
         ...
 
 
-@dataclass(frozen=True)
-class Bounds:
-    """The scanned rectangle, in level-0 pixels."""
-
-    left: int
-    top: int
-    width: int
-    height: int
-
-
 def coarsest_within(downsamples: list[float], wanted: float) -> int:
     """Index of the largest downsample that still holds the detail wanted, else of the first."""
     fine_enough = [i for i, d in enumerate(downsamples) if d <= wanted * DOWNSAMPLE_TOLERANCE]
     return max(fine_enough, key=downsamples.__getitem__, default=0)
+
+
+def on_background(rgba: Image.Image, colour: tuple[int, ...]) -> np.ndarray:
+    """Unscanned areas are transparent, and dropping alpha would turn them black."""
+    rgb = Image.new("RGB", rgba.size, colour)
+    rgb.paste(rgba, mask=rgba)
+    return np.asarray(rgb)
 
 
 def read_resized(

@@ -4,12 +4,14 @@ from pathlib import Path
 
 import numpy as np
 import openslide
-from PIL import Image
 
 from pcmil.errors import UnreadableAreaError
+from pcmil.slides.level import on_background
 
 
 class OpenSlideLevel:
+    striped = False
+
     def __init__(self, path: Path, index: int, background: tuple[int, ...]) -> None:
         self._path, self._index, self._background = path, index, background
         self._handle = openslide.OpenSlide(path)
@@ -24,7 +26,4 @@ class OpenSlideLevel:
             # After one error a handle fails every read, good areas included.
             self._handle = openslide.OpenSlide(self._path)
             raise UnreadableAreaError(str(error)) from error
-        # Unscanned areas are transparent, and dropping alpha would turn them black.
-        rgb = Image.new("RGB", rgba.size, self._background)
-        rgb.paste(rgba, mask=rgba)
-        return np.asarray(rgb)
+        return on_background(rgba, self._background)

@@ -6,6 +6,8 @@ from functools import lru_cache
 import numpy as np
 
 CACHE_BYTES = 64 << 20
+STRIP_CACHE_BYTES = 512 << 20
+STRIP_CACHE_ROWS = 1200  # a row of tiles from an 80x scan
 
 
 class SegmentedLevel:
@@ -15,16 +17,19 @@ class SegmentedLevel:
         segment_size: tuple[int, int],
         size: tuple[int, int],
         downsample: float,
-        background: tuple[int, ...],
+        background: np.ndarray,
     ) -> None:
-        """`decode(column, row)` gives a segment as RGB. Sizes are (width, height)."""
+        """`decode(column, row)` gives a segment. Sizes are (width, height)."""
         self.downsample = downsample
         self._segment_size, self._size, self._background = segment_size, size, background
-        capacity = max(4, CACHE_BYTES // (3 * segment_size[0] * segment_size[1]))
-        self._decode = lru_cache(capacity)(decode)
+        self.striped = segment_size[0] >= size[0]
+        row_bytes = segment_size[0] * background.nbytes
+        budget = min(STRIP_CACHE_ROWS * row_bytes, STRIP_CACHE_BYTES) if self.striped else 0
+        capacity = max(budget, CACHE_BYTES) // (row_bytes * segment_size[1])
+        self._decode = lru_cache(max(capacity, 2 if self.striped else 4))(decode)
 
     def read(self, left: int, top: int, width: int, height: int) -> np.ndarray:
-        pixels = np.empty((height, width, 3), np.uint8)
+        pixels = np.empty((height, width, len(self._background)), self._background.dtype)
         x0, x1 = max(left, 0), min(left + width, self._size[0])
         y0, y1 = max(top, 0), min(top + height, self._size[1])
         if (x1 - x0, y1 - y0) != (width, height):

@@ -8,10 +8,13 @@ import openslide
 from PIL import ImageColor
 
 from pcmil.errors import SlideError
+from pcmil.grid import Box, Frame
+from pcmil.slides.flat_files import open_colour_file
 from pcmil.slides.jpeg_level import PLAIN_TIFF_VENDORS, jpeg_level
-from pcmil.slides.level import Bounds, Level, coarsest_within
+from pcmil.slides.level import Level, coarsest_within
 from pcmil.slides.openslide_level import OpenSlideLevel
 from pcmil.slides.resolution import stated_mpp
+from pcmil.slides.tiff_pages import opened_tiff, unreadable
 
 MAX_SIDE_MM = 200
 
@@ -20,24 +23,31 @@ MAX_SIDE_MM = 200
 class SlideImage:
     path: Path
     size: tuple[int, int]
-    bounds: Bounds
+    bounds: Box
     mpp: float
     # The cheapest reader that holds the detail of a downsample. Each serves one thread.
     level_for: Callable[[float], Level]
+    centre_offset_nm: tuple[float, float] | None = None
+
+    @property
+    def frame(self) -> Frame:
+        return Frame(self.mpp, self.size, self.bounds, self.centre_offset_nm)
 
 
 def open_slide(path: Path, mpp: float | None = None, *, fast: bool = True) -> SlideImage:
-    """`mpp` overrides what the file says. With `fast` off, OpenSlide reads every pixel."""
+    """`mpp` overrides what the file says. With `fast` off, the JPEG fast path is not taken."""
     if not path.is_file():
         raise SlideError(f"{path} does not exist. Correct its `path` in the cohort.")
-    try:
-        slide = _with_openslide(path, mpp, fast)
-    except openslide.OpenSlideError as error:
-        raise SlideError(
-            f"{path} is unreadable ({error}). If it was cut short, copy it again; "
-            "otherwise export it as a tiled TIFF."
-        ) from error
-    side_mm = max(slide.bounds.width, slide.bounds.height) * slide.mpp / 1000
+    if _suits_openslide(path):
+        try:
+            slide = _with_openslide(path, mpp, fast)
+        except openslide.OpenSlideError as error:
+            raise unreadable(path, error) from error
+    else:
+        file = open_colour_file(path)
+        mpp = mpp or stated_mpp(path, *file.mpp)
+        slide = SlideImage(path, file.size, (0, 0, *file.size), mpp, file.level_for)
+    side_mm = max(slide.bounds[2:]) * slide.mpp / 1000
     if side_mm > MAX_SIDE_MM:
         raise SlideError(
             f"{path} would be {side_mm:,.0f} mm long at {slide.mpp:.4g} µm/px, and the limit is "
@@ -50,6 +60,15 @@ def slide_files(path: Path) -> list[Path]:
     """The files that hold a slide's pixels. MIRAX keeps them in a folder beside its index."""
     parts = path.with_suffix("").glob("*") if path.suffix.lower() == ".mrxs" else ()
     return [path, *sorted(part for part in parts if part.is_file())]
+
+
+def _suits_openslide(path: Path) -> bool:
+    vendor = openslide.OpenSlide.detect_format(path)
+    if vendor not in PLAIN_TIFF_VENDORS:
+        return vendor is not None
+    # OpenSlide would open an OME-TIFF, but see neither its pyramid nor its resolution.
+    with opened_tiff(path) as tiff:
+        return not tiff.is_ome
 
 
 def _with_openslide(path: Path, mpp: float | None, fast: bool) -> SlideImage:
@@ -65,6 +84,8 @@ def _with_openslide(path: Path, mpp: float | None, fast: bool) -> SlideImage:
         return level
 
     whole = {"x": 0, "y": 0, "width": size[0], "height": size[1]}
-    bounds = Bounds(*(int(tags.get(f"bounds-{key}", value)) for key, value in whole.items()))
+    left, top, width, height = (int(tags.get(f"bounds-{key}", whole[key])) for key in whole)
+    across, down = (tags.get(f"hamamatsu.{axis}OffsetFromSlideCentre") for axis in "XY")
     mpp = mpp or stated_mpp(path, float(tags.get("mpp-x", 0)), float(tags.get("mpp-y", 0)))
-    return SlideImage(path, size, bounds, mpp, level_for)
+    offset = (float(across), float(down)) if across and down else None
+    return SlideImage(path, size, (left, top, width, height), mpp, level_for, offset)

@@ -29,6 +29,14 @@ def find_tissue(pixels: np.ndarray) -> np.ndarray:
     return _morph(tissue & ~ink, cv2.MORPH_OPEN, SPECK_PX)
 
 
+def is_dark_field(pixels: np.ndarray) -> bool:
+    """Mostly black, with next to nothing as light as glass or eosin: a fluorescence scan."""
+    brightest, spread = _brightest_and_spread(
+        pixels[:-1, :-1] if min(pixels.shape[:2]) > 1 else pixels
+    )
+    return bool((brightest < DARK).mean() > 0.5 and (brightest - spread > DARK).mean() < 0.001)
+
+
 def _brightest_and_spread(pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     red, green, blue = cv2.split(pixels)
     brightest = cv2.max(cv2.max(red, green), blue)

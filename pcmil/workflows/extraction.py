@@ -1,49 +1,83 @@
 """The steps from a slide to its shard. `cluster/extraction.py` spreads them over Ray."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import astuple, dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import numpy as np
 
+from pcmil.cohort.annotations.coverage import tissue_shares
 from pcmil.cohort.entry import Slide
-from pcmil.errors import PcmilError
+from pcmil.errors import PcmilError, SlideError
+from pcmil.features.freshness import content_hash
 from pcmil.features.recipe import Recipe
 from pcmil.features.shard import ShardInfo, SlideSource
 from pcmil.features.staging import Plan, Stage
 from pcmil.features.store import Store
 from pcmil.grid import Lattice
-from pcmil.slides.overview import read_overview
-from pcmil.slides.slide import open_slide
-from pcmil.slides.tiling import read_tiles, thumbnail, tissue_tiles
-from pcmil.slides.tissue import find_tissue
-from pcmil.workflows.freshness import slide_sha256
+from pcmil.slides.overview import Overview, read_overview
+from pcmil.slides.slide import SlideImage, open_slide
+from pcmil.slides.tiling import found_shares, in_fastest_order, read_tiles, thumbnail
+from pcmil.slides.tissue import find_tissue, is_dark_field
 
 # A second or two of ResNet-18 on a core, so that all cores finish together; more for a GPU.
 CHUNK_TILES = {"cpu": 64, "cuda": 256}
 
 
+@dataclass(frozen=True)
+class Tiling:
+    image: SlideImage
+    lattice: Lattice
+    corners: np.ndarray
+    overview: Overview
+    tissue: np.ndarray | None  # None where the user gave a mask
+
+
+def open_cohort_slide(slide: Slide) -> SlideImage:
+    if slide.path is None:
+        raise SlideError("The cohort gives no `path` for this slide. Add one.")
+    return open_slide(slide.path, slide.mpp)
+
+
+def choose_tiles(slide: Slide, tile_um: float, min_tissue: float) -> Tiling:
+    image = open_cohort_slide(slide)
+    lattice, overview = Lattice(tile_um, image.mpp), read_overview(image)
+    cells = lattice.cells_over(*image.bounds)
+    if slide.tissue_mask:
+        tissue = None
+        shares = tissue_shares(
+            slide.tissue_mask, image.frame, lattice.corners(cells), lattice.pitch
+        )
+    elif is_dark_field(overview.pixels):
+        raise SlideError(
+            f"{image.path} is dark throughout, like a fluorescence scan, and pcmil finds tissue in "
+            "brightfield slides only. Remove it from the cohort, or give it a `tissue_mask`."
+        )
+    else:
+        tissue = find_tissue(overview.pixels)
+        shares = found_shares(overview, tissue, lattice, cells)
+    cells = in_fastest_order(cells[(shares > 0) & (shares >= min_tissue)], overview.striped)
+    return Tiling(image, lattice, lattice.corners(cells), overview, tissue)
+
+
 def plan_slide(slide: Slide, store: Store, recipe: Recipe, chunk_tiles: int) -> Stage:
-    image = open_slide(slide.path, slide.mpp)
+    tiling = choose_tiles(slide, recipe.tile_um, recipe.min_tissue or 0)
     source = SlideSource(
         slide_id=slide.slide_id,
-        sha256=slide_sha256(slide, store),
-        mpp=image.mpp,
+        sha256=content_hash(tiling.image.path, store),
         mpp_given=slide.mpp is not None,
-        size=image.size,
-        bounds=astuple(image.bounds),
+        tissue_mask_sha256=content_hash(slide.tissue_mask, store) if slide.tissue_mask else None,
+        **asdict(tiling.image.frame),
     )
-    lattice, overview = Lattice(recipe.tile_um, image.mpp), read_overview(image)
-    tissue = find_tissue(overview.pixels)
-    corners = tissue_tiles(image, lattice, overview, tissue, recipe.min_tissue)
     plan = Plan(
-        slide_path=slide.path,
+        slide_path=tiling.image.path,
         slide=source,
         recipe=recipe,
-        tiles=len(corners),
+        tiles=len(tiling.corners),
         chunk_tiles=chunk_tiles,
     )
-    return Stage.begin(store, plan, corners, thumbnail(overview, tissue, corners, lattice.pitch))
+    picture = thumbnail(tiling.overview, tiling.tissue, tiling.corners, tiling.lattice.pitch)
+    return Stage.begin(store, plan, tiling.corners, picture)
 
 
 class ChunkReader:
@@ -61,17 +95,13 @@ class ChunkReader:
         return read_tiles(self._level, corners, plan.lattice.pitch, plan.recipe.tile_px)
 
 
-def reason_for(error: Exception) -> str:
-    return str(error) if isinstance(error, PcmilError) else f"{type(error).__name__}: {error}"
-
-
 @dataclass
 class Ledger:
     """Follows each slide's chunks, and commits its shard when the last one is in."""
 
     store: Store
     report_failure: Callable[[str, str], None]
-    written: list[ShardInfo] = field(default_factory=list)
+    written: dict[str, ShardInfo] = field(default_factory=dict)
     failed: dict[str, str] = field(default_factory=dict)
     _waiting: dict[Path, tuple[Plan, set[int]]] = field(default_factory=dict)
 
@@ -106,6 +136,6 @@ class Ledger:
             return
         del self._waiting[stage.folder]
         try:
-            self.written.append(stage.commit(self.store))
+            self.written[plan.slide.slide_id] = stage.commit(self.store)
         except PcmilError as error:
             self.fail(plan.slide.slide_id, str(error))

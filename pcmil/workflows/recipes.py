@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from pcmil.errors import EncoderError
+from pcmil.errors import EncoderError, StoreError
 from pcmil.features.encoders import DEFAULT_ENCODER, encoder_named
 from pcmil.features.recipe import Recipe
 from pcmil.features.store import Store
@@ -24,6 +24,13 @@ class ExtractOptions(Settings):
 def resolve_recipe(options: ExtractOptions, store: Store) -> tuple[Recipe, Path | None]:
     """The recipe, and the path of the user's own weights if it has any."""
     values = store.recipe.model_dump() if store.exists else {}
+    if values.get("imported_from"):
+        if options != ExtractOptions():
+            raise StoreError(
+                f"{store.path} holds features imported from {values['imported_from']}, which "
+                "cannot be mixed with new ones. Extract into another folder."
+            )
+        return store.recipe, None
     name = (options.encoder or values.get("encoder", DEFAULT_ENCODER)).lower()
     weights = local_path(options.weights) if options.weights else None
     is_new = name != values.get("encoder")
@@ -44,7 +51,7 @@ def weights_of(recipe: Recipe, given: Path | None) -> Path:
     if sha256_of([path]) != recipe.weights_sha256:
         raise EncoderError(
             f"{path} is not the file that this store's features were made with (SHA-256 "
-            f"{recipe.weights_sha256[:16]}...). Pass that file as --weights, or pass this one to "
+            f"{recipe.weights_sha256!s:.16}...). Pass that file as --weights, or pass this one to "
             "embed every slide again."
         )
     return path

@@ -1,0 +1,3 @@
+from pcmil.cli.main import main
+
+main()

@@ -1,0 +1,40 @@
+"""Arguments that several verbs share. Paths stay text, so that a URI is seen for what it is."""
+
+from typing import Annotated
+
+import typer
+
+Cohort = Annotated[str, typer.Argument(help="A table of slides, or a cohort YAML.")]
+Store = Annotated[str, typer.Argument(help="The feature store's folder.")]
+Out = Annotated[str, typer.Argument(help="The run folder.")]
+Settings = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="Such as alpha=80/12/4/4 or epochs=3."),
+]
+Encoder = Annotated[
+    str | None,
+    typer.Option(help="uni2-h, resnet18 or dinov2-small. Default: the store's, or uni2-h."),
+]
+Weights = Annotated[str | None, typer.Option(help="A local file of the encoder's weights.")]
+Mpp = Annotated[float | None, typer.Option(help="The tiles' µm/px. Default: the store's, or 0.5.")]
+InputPx = Annotated[
+    int | None, typer.Option(help="The encoder's input size. Default: the store's, or its own.")
+]
+MinTissue = Annotated[
+    float | None, typer.Option(help="The share of a tile that must be tissue. Default: 0.25.")
+]
+
+_POSITIONAL = ("sweep", "cohort", "store", "out")
+
+
+def parse_settings(pairs: list[str] | None) -> dict[str, str]:
+    settings = {}
+    for pair in pairs or ():
+        key, equals, value = pair.partition("=")
+        key = key.strip().lower().replace("-", "_")
+        if not (key and equals) or key in settings or key in (*_POSITIONAL, "gpus_per_trial"):
+            raise typer.BadParameter(
+                f"{pair!r} should be a training setting, given once as KEY=VALUE: epochs=3."
+            )
+        settings[key] = value
+    return settings

@@ -1,0 +1,86 @@
+"""Bring a store up to date, starting Ray only if there is work for it."""
+
+import shutil
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from pcmil.cluster.session import ray_session
+from pcmil.cohort.entry import Slide
+from pcmil.errors import IncompleteError, StoreError, listing
+from pcmil.features.freshness import fresh_shards
+from pcmil.features.recipe import Recipe
+from pcmil.features.shard import ShardInfo
+from pcmil.features.staging import staging_folder
+from pcmil.features.store import Store
+from pcmil.reports.console import complain, say, warn
+from pcmil.storage import exclusive
+from pcmil.workflows.extraction import Ledger
+from pcmil.workflows.recipes import weights_of
+
+
+def update_store(
+    slides: Sequence[Slide],
+    store: Store,
+    recipe: Recipe,
+    weights: Path | None,
+    session: ExitStack,
+    before_work: Callable[[], object],
+) -> None:
+    """Ray, if it is needed, stays up until `session` closes."""
+    start = time.monotonic()
+    is_same = store.exists and store.recipe == recipe
+    if is_same and not staging_folder(store).exists():
+        fresh = fresh_shards(slides, store)
+        if len(fresh) == len(slides):
+            _summarise(list(fresh.values()), Ledger(store, _report), start)
+            return
+    if recipe.imported_from:
+        raise StoreError(
+            f"{store.path} holds imported features, and lacks some of this cohort's. Run "
+            "`pcmil import`, or extract into another folder."
+        )
+    before_work()
+    if not is_same:
+        from pcmil.features.networks import load_network
+
+        load_network(recipe.encoder, weights_of(recipe, weights))  # before the store is touched
+    with exclusive(store.path):
+        if aside := store.adopt(recipe, weights):
+            warn(f"The store's features were made differently. They are kept in {aside}.")
+        fresh, ledger = fresh_shards(slides, store), Ledger(store, _report)
+        if todo := [slide for slide in slides if slide.slide_id not in fresh]:
+            weights_of(recipe, weights)
+            session.enter_context(ray_session())
+            from pcmil.cluster.extraction import run_extraction
+
+            run_extraction(todo, recipe, weights, ledger)
+        if not ledger.failed:
+            shutil.rmtree(staging_folder(store), ignore_errors=True)
+    _summarise(list(fresh.values()), ledger, start)
+    if unfinished := [slide.slide_id for slide in todo if slide.slide_id not in ledger.written]:
+        reasons = {name: ledger.failed.get(name, "Its work was lost.") for name in unfinished}
+        raise IncompleteError.of_slides(reasons, len(slides))
+
+
+def _report(slide_id: str, reason: str) -> None:
+    complain(f"{slide_id} failed: {reason}")
+
+
+def _summarise(fresh: list[ShardInfo], ledger: Ledger, start: float) -> None:
+    written = list(ledger.written.values())
+    infos = [*fresh, *written]
+    say(
+        f"{ledger.store.path}: {len(written):,} slides embedded "
+        f"({sum(info.tiles for info in written):,} tiles), {len(fresh):,} up to date, "
+        f"{len(ledger.failed):,} failed, in {time.monotonic() - start:,.0f} s."
+    )
+    if blank := [info.slide.slide_id for info in infos if not info.tiles]:
+        warn(f"No tissue was found in {listing(blank)}. Look at their thumbnails.")
+    if damaged := [
+        f"{i.slide.slide_id} ({i.unreadable_tiles})" for i in infos if i.unreadable_tiles
+    ]:
+        warn(f"Unreadable tiles were left out of {listing(damaged)}.")
+    if coarse := [i.slide.slide_id for i in written if i.slide.mpp > 1.25 * i.recipe.mpp]:
+        warn(f"Scanned more coarsely than the tiles, and so enlarged: {listing(coarse)}.")

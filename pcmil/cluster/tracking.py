@@ -1,0 +1,160 @@
+"""Mirror a run folder in MLflow: a parent run, and a child for each trial.
+
+Only the driver writes. The folder is the record, so a failure here is a warning, and running the
+command again fills in what is missing.
+"""
+
+import os
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from pcmil.cluster.mlflow_setup import configure_mlflow, tracking_uri
+from pcmil.errors import reason_for
+from pcmil.reports.console import warn
+from pcmil.storage import fingerprint
+from pcmil.workflows.results import Results
+from pcmil.workflows.run_folder import RunFolder, StoredScores, Trial, TrialRecord
+
+EXPERIMENT = "pcmil"
+MAX_NOTE_CHARACTERS = 8000
+
+
+class Mirror:
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder, self._run, self._is_up = folder, folder.record(), True
+        with self._attempt():
+            self._connect()
+
+    def log_trial(self, trial: Trial) -> None:
+        record = self._folder.finished(trial)
+        if self._is_up and record and trial.id not in self._logged:
+            with self._attempt():
+                self._log_trial(trial, record)
+
+    def log_results(self, results: Results) -> None:
+        for trial in results.records:
+            self.log_trial(trial)
+        if self._is_up:
+            with self._attempt():
+                self._log_results(results)
+
+    @contextmanager
+    def _attempt(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._is_up = False
+            warn(
+                f"MLflow could not be written to ({reason_for(error)[:200]}). Results are safe in "
+                f"{self._folder.path}; run this command again to mirror them."
+            )
+
+    def _connect(self) -> None:
+        configure_mlflow()
+        from mlflow import MlflowClient
+
+        uri = tracking_uri()
+        if uri.startswith("sqlite:///"):
+            database = Path(uri.removeprefix("sqlite:///")).resolve()
+            with FileLock(f"{database}.lock"):  # MLflow creates its tables without one
+                self._client = MlflowClient(f"sqlite:///{database}")
+                self._experiment = self._find_experiment((database.parent / "mlartifacts").as_uri())
+        else:
+            self._client = MlflowClient(uri)
+            self._experiment = self._find_experiment(None)
+        # Other data in the same folder is another run, whose trials are not to be compared.
+        key = fingerprint(str(self._folder.path), self._run.data)
+        parents = self._search(f"tags.`pcmil.run` = '{key}'")
+        tags = {"pcmil.run": key, "pcmil.folder": str(self._folder.path)}
+        self._parent = parents[0].info.run_id if parents else self._create(self._run.title, tags)
+        self._logged = set()
+        for child in self._search(f"tags.`mlflow.parentRunId` = '{self._parent}'"):
+            if child.info.status == "FINISHED":
+                self._logged.add(child.data.tags.get("pcmil.trial"))
+            elif "pcmil.trial" in child.data.tags:  # we were killed while logging it
+                self._client.delete_run(child.info.run_id)
+
+    def _find_experiment(self, artifacts: str | None) -> str:
+        name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or EXPERIMENT
+        if found := self._client.get_experiment_by_name(name):
+            return found.experiment_id
+        # Without this tag the UI opens on its pages for language models.
+        tags = {"mlflow.experimentKind": "custom_model_development"}
+        return self._client.create_experiment(name, artifacts, tags)
+
+    def _search(self, condition: str) -> list[Any]:
+        runs, token = [], None
+        while True:
+            page = self._client.search_runs([self._experiment], condition, page_token=token)
+            runs += page
+            if not (token := page.token):
+                return runs
+
+    def _create(self, name: str, tags: Mapping[str, str]) -> str:
+        return self._client.create_run(self._experiment, tags=dict(tags), run_name=name).info.run_id
+
+    def _log_trial(self, trial: Trial, record: TrialRecord) -> None:
+        tags = {"mlflow.parentRunId": self._parent, "pcmil.trial": trial.id}
+        run = self._create(self._run.label(trial), tags)
+        points = [("best_epoch", float(record.best_epoch), 0), *_final_points(record)]
+        for number, epoch in enumerate(record.epochs, start=1):
+            points.append(("epoch/train_loss", epoch.train_loss, number))
+            points += [(name, value, number) for name, value in _named("epoch/val", epoch.val)]
+        for context, counts in record.mix.items():
+            points += [(f"train/{context}/{name}", count, 0) for name, count in counts.items()]
+        self._log(run, points, trial.settings.model_dump() | {"encoder": self._run.encoder})
+        self._client.set_terminated(run)
+        self._logged.add(trial.id)
+
+    def _log_results(self, results: Results) -> None:
+        client, run, note = self._client, self._parent, results.markdown()
+        state = fingerprint([trial.id for trial in results.records], len(self._run.trials), note)
+        if client.get_run(run).data.tags.get("pcmil.state") == state:
+            return
+        points = _final_points(results.records[results.winner])
+        self._log(run, points, {"encoder": self._run.encoder})
+        for path in sorted(self._folder.path.glob("*")):
+            if path.name in ("run.json", "results.csv", "results_by_dataset.csv", "bags.csv"):
+                client.log_artifact(run, str(path))
+        client.log_artifacts(run, str(self._folder.best), "best")
+        client.log_text(run, note, "table.md")
+        client.set_tag(run, "mlflow.note.content", note[:MAX_NOTE_CHARACTERS])
+        client.set_tag(run, "best", self._run.label(results.winner))
+        is_whole = len(results.records) == len(self._run.trials)
+        client.set_terminated(run, "FINISHED" if is_whole else "FAILED")
+        client.set_tag(run, "pcmil.state", state)
+
+    def _log(
+        self, run: str, points: list[tuple[str, float, int]], params: Mapping[str, object]
+    ) -> None:
+        from mlflow.entities import Metric, Param
+
+        now = round(time.time() * 1000)
+        self._client.log_batch(
+            run,
+            metrics=[Metric(name, value, now, step) for name, value, step in points],
+            params=[Param(key, str(value)) for key, value in params.items()],
+        )
+
+
+def _final_points(record: TrialRecord) -> list[tuple[str, float, int]]:
+    return [
+        (name, value, 0)
+        for split, scores in record.scores.items()
+        for name, value in _named(split, scores, with_bags=True)
+    ]
+
+
+def _named(prefix: str, scores: StoredScores, with_bags: bool = False) -> list[tuple[str, float]]:
+    """Undefined metrics are left out, since MLflow would store them as zero."""
+    return [
+        (f"{prefix}/{context}/{metric}", value)
+        for context, row in scores.items()
+        for metric, value in row.items()
+        if value is not None and (with_bags or metric != "bags")
+    ]

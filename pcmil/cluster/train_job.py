@@ -1,0 +1,96 @@
+"""Run the trials that a run folder lacks, then write and mirror its results."""
+
+import shutil
+from collections.abc import Callable, Sequence
+
+from pcmil.cluster.session import ray_session
+from pcmil.cluster.tracking import Mirror
+from pcmil.cohort.cohort import Cohort
+from pcmil.errors import IncompleteError
+from pcmil.features.store import Store
+from pcmil.mil.feature_bank import FeatureBank
+from pcmil.reports.console import complain, progress, say, warn
+from pcmil.storage import exclusive
+from pcmil.workflows.bag_counts import count_bags, describe_counts
+from pcmil.workflows.experiment import Experiment, prepare, run_trial
+from pcmil.workflows.results import Results
+from pcmil.workflows.run_folder import RunFolder, Trial
+from pcmil.workflows.sweep_file import PlannedTrial
+
+Runner = Callable[[Experiment, FeatureBank, Sequence[Trial], Callable[[Trial], None]], None]
+
+
+def complete_run(
+    planned: Sequence[PlannedTrial],
+    cohort: Cohort,
+    store: Store,
+    folder: RunFolder,
+    runner: Runner,
+    track: bool = True,
+) -> Results:
+    with exclusive(folder.path):
+        experiment = prepare(folder.path.name, planned, cohort, store, folder)
+        trials = experiment.record.trials
+        say(describe_counts(count_bags(next(iter(experiment.slides.values())))))
+        for warning in experiment.record.warnings:
+            warn(warning)
+        todo = [trial for trial in trials if not folder.finished(trial)]
+        if len(todo) < len(trials):
+            say(f"{len(trials) - len(todo)} of {len(trials)} trials are already finished.")
+        mirror = Mirror(folder) if track else None
+        try:
+            shutil.rmtree(folder.scratch, ignore_errors=True)
+            for trial in todo:
+                shutil.rmtree(folder.trials / trial.id, ignore_errors=True)
+            if todo:
+                on_end = mirror.log_trial if mirror else lambda _: None
+                runner(experiment, experiment.bank(store), todo, on_end)
+        finally:
+            shutil.rmtree(folder.scratch, ignore_errors=True)
+        failed = sum(not folder.finished(trial) for trial in todo)
+        if failed < len(trials):
+            results = Results(folder)
+            results.save()
+            if mirror:
+                mirror.log_results(results)
+    if failed:
+        raise IncompleteError(
+            f"{failed} of {len(trials)} trials failed, for the reasons above. The rest are saved: "
+            f"`pcmil report` shows them, and running this again repeats only the failed ones."
+        )
+    return results
+
+
+def in_this_process(
+    experiment: Experiment,
+    bank: FeatureBank,
+    trials: Sequence[Trial],
+    on_end: Callable[[Trial], None],
+) -> None:
+    import torch
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    for trial in trials:
+        with progress("Training", trial.settings.epochs, "epochs") as advance:
+            for _ in run_trial(experiment, bank, trial, device):
+                advance(1)
+        on_end(trial)
+
+
+def on_ray_tune(
+    experiment: Experiment,
+    bank: FeatureBank,
+    trials: Sequence[Trial],
+    on_end: Callable[[Trial], None],
+    gpus_per_trial: float,
+) -> None:
+    with ray_session(), progress("Training", len(trials), "trials") as advance:
+        from pcmil.cluster.tuning import run_trials
+
+        def ended(trial: Trial, failure: str) -> None:
+            if failure:
+                complain(f"{experiment.record.label(trial)} failed: {failure}")
+            on_end(trial)
+            advance(1)
+
+        run_trials(experiment, bank, trials, gpus_per_trial, ended)

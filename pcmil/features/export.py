@@ -1,0 +1,68 @@
+"""Write a store in TRIDENT's layout, which MIL-Lab and many other tools read."""
+
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+from pcmil.errors import StoreError
+from pcmil.features.foreign import MPP_AT_1X, TRIDENT_NAMES
+from pcmil.features.shard import Shard
+from pcmil.features.store import Store
+from pcmil.storage import file_name, writing
+
+_OUR_MARK = "exported_by_pcmil"
+
+
+def export_store(store: Store, folder: Path) -> Path:
+    """Return the folder of the feature files."""
+    recipe = store.recipe
+    magnification = MPP_AT_1X / recipe.mpp
+    encoder = TRIDENT_NAMES.get(recipe.encoder, recipe.encoder)
+    job = folder / f"{magnification:g}x_{recipe.tile_px}px_{recipe.overlap_px}px_overlap"
+    features = job / file_name(f"features_{encoder}")
+    targets = {
+        slide_id: (
+            job / "patches" / f"{file_name(slide_id)}_patches.h5",
+            features / f"{file_name(slide_id)}.h5",
+        )
+        for slide_id in store.slide_ids
+    }
+    for path in (path for paths in targets.values() for path in paths):
+        _require_replaceable(path)
+    for slide_id, (patches_path, features_path) in targets.items():
+        shard = store.read(slide_id)
+        _write(patches_path, shard, magnification, None)
+        _write(features_path, shard, magnification, encoder)
+    return features
+
+
+def _require_replaceable(path: Path) -> None:
+    """TRIDENT's own files hold float32, which an export could not give back."""
+    if not path.exists():
+        return
+    if h5py.is_hdf5(path):
+        with h5py.File(path, locking=False) as file:
+            if _OUR_MARK in file.attrs:
+                return
+    raise StoreError(f"{path} exists, and pcmil did not write it. Export to another folder.")
+
+
+def _write(path: Path, shard: Shard, magnification: float, encoder: str | None) -> None:
+    recipe, slide, pitch = shard.info.recipe, shard.info.slide, shard.info.lattice.pitch
+    attributes = {
+        "name": slide.slide_id,
+        "patch_size": recipe.tile_px,
+        "patch_size_level0": round(pitch),
+        "level0_magnification": round(magnification * pitch / recipe.tile_px),
+        "target_magnification": int(magnification) if magnification % 1 == 0 else magnification,
+        "overlap": recipe.overlap_px,
+    }
+    if slide.size:
+        attributes |= {"level0_width": slide.size[0], "level0_height": slide.size[1]}
+    with writing(path) as stream, h5py.File(stream, "w") as file:
+        file.attrs[_OUR_MARK] = True
+        file.create_dataset("coords", data=shard.corners).attrs.update(attributes)
+        if encoder:
+            features = file.create_dataset("features", data=shard.features.astype(np.float32))
+            features.attrs.update(name=slide.slide_id, encoder=encoder)

@@ -1,0 +1,45 @@
+"""Which slides a store lacks, or holds in a stale form."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from pcmil.cohort.entry import Slide
+from pcmil.errors import StoreError
+from pcmil.features.shard import ShardInfo
+from pcmil.features.store import Store
+from pcmil.slides.slide import slide_files
+from pcmil.storage import remembered, sha256_of
+
+
+def content_hash(path: Path, store: Store) -> str:
+    """Of the whole file, so a copied slide is still fresh and a repaired one is not."""
+    files = slide_files(path)
+    return remembered(store.notes, files, lambda: sha256_of(files))
+
+
+def fresh_shards(slides: Sequence[Slide], store: Store) -> dict[str, ShardInfo]:
+    """The slides whose shards are whole and up to date, by id."""
+    with ThreadPoolExecutor(4) as threads:
+        infos = threads.map(lambda slide: _fresh_info(slide, store), slides)
+        return {info.slide.slide_id: info for info in infos if info}
+
+
+def _fresh_info(slide: Slide, store: Store) -> ShardInfo | None:
+    try:
+        info = store.info(slide.slide_id)
+        source = info.slide
+        if slide.mpp != source.mpp if slide.mpp else source.mpp_given:
+            return None
+        if info.recipe.imported_from:
+            return info
+        if (slide.tissue_mask is None) != (source.tissue_mask_sha256 is None):
+            return None
+        inputs = ((slide.path, source.sha256), (slide.tissue_mask, source.tissue_mask_sha256))
+        # Features outlive their slides, which are often archived once they are embedded.
+        changed = any(
+            path and path.exists() and content_hash(path, store) != h for path, h in inputs
+        )
+        return None if changed else info
+    except (StoreError, OSError):
+        return None

@@ -1,0 +1,132 @@
+"""From a cohort and its store to labelled bags in every context."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from pcmil.cohort.annotations.coverage import (
+    is_mask,
+    read_annotations,
+    require_files,
+    tile_coverage,
+)
+from pcmil.cohort.entry import Slide
+from pcmil.cohort.labels import binary_label, label_problems
+from pcmil.cohort.problems import Problem, refuse_errors
+from pcmil.errors import CohortError, StoreError, listing
+from pcmil.features.freshness import fresh_shards
+from pcmil.features.shard import ShardInfo, read_corners
+from pcmil.features.store import Store
+from pcmil.grid import REGION_UM, Lattice
+from pcmil.mil.regions import (
+    UNANNOTATED,
+    Bags,
+    RegionRule,
+    classify_tiles,
+    no_bags,
+    regional_bags,
+    whole_slide,
+)
+from pcmil.storage import fingerprint, stamp, writing
+
+
+@dataclass(frozen=True)
+class SlideTiles:
+    """Where a slide's tiles are, and how much of each the annotations cover."""
+
+    slide: Slide
+    lattice: Lattice
+    corners: np.ndarray
+    coverage: np.ndarray | None  # (tiles, classes); None without annotations
+
+    def with_label(self) -> "SlideTiles":
+        if not self.slide.label_from_annotations:
+            return self
+        if self.coverage is None:
+            raise CohortError("`label_from_annotations` is on, but it has none. Exclude it.")
+        label = "cancer" if self.coverage[:, 0].any() else "benign"
+        return replace(self, slide=replace(self.slide, label=label))
+
+
+@dataclass(frozen=True)
+class SlideBags:
+    slide: Slide
+    label: int
+    bags: dict[str, Bags]  # by context
+
+
+def make_bags(tiles: SlideTiles, rule: RegionRule) -> SlideBags:
+    count, label = len(tiles.corners), int(binary_label(tiles.slide.label) == 1)
+    bags = {"slide": whole_slide(count, label)}
+    classes = np.full(count, UNANNOTATED)
+    if tiles.coverage is not None:
+        classes = classify_tiles(tiles.coverage, rule)
+    if rule.benign_is_normal and label == 0:
+        classes[classes == UNANNOTATED] = 1
+    for context in REGION_UM:
+        bags[context] = (
+            regional_bags(tiles.corners, classes, tiles.lattice, context, rule)
+            if (classes != UNANNOTATED).any()
+            else no_bags(count)
+        )
+    return SlideBags(tiles.slide, label, bags)
+
+
+def require_shards(slides: Sequence[Slide], store: Store) -> dict[str, ShardInfo]:
+    verb = "import" if store.recipe.imported_from else "extract"
+    infos = fresh_shards(slides, store)
+    if stale := [slide.slide_id for slide in slides if slide.slide_id not in infos]:
+        raise StoreError(
+            f"{store.path} lacks up-to-date features of {listing(stale)}. Run `pcmil {verb}` on "
+            "this cohort, or remove them from it."
+        )
+    return infos
+
+
+def read_tiles(
+    slides: Sequence[Slide], store: Store, infos: Mapping[str, ShardInfo], cache: Path | None = None
+) -> tuple[list[SlideTiles], list[str]]:
+    """The slides that have tissue, in order of id, and warnings. `cache` keeps what masks gave."""
+    found, problems = [], label_problems(slides)
+    for slide in sorted(slides, key=lambda slide: slide.slide_id):
+        info = infos[slide.slide_id]
+        if not info.tiles:
+            problems.append(Problem(slide.slide_id, "has no tissue, and is left out.", "warning"))
+            continue
+        corners = read_corners(store.shard_path(slide.slide_id))
+        try:
+            coverage = _coverage(slide, info, corners, cache) if slide.annotations else None
+            found.append(SlideTiles(slide, info.lattice, corners, coverage).with_label())
+        except CohortError as error:
+            problems.append(Problem(slide.slide_id, str(error)))
+    return found, refuse_errors([*problems, *contradictions(found)])
+
+
+def contradictions(slides: Sequence[SlideTiles]) -> list[Problem]:
+    names = [
+        tiles.slide.slide_id
+        for tiles in slides
+        if tiles.coverage is not None
+        and binary_label(tiles.slide.label) == 0
+        and tiles.coverage[:, 0].sum() >= 1
+    ]
+    message = f"Labelled benign, yet with tumour annotated: {listing(names)}. Check both."
+    return [Problem(None, message, "warning")] if names else []
+
+
+def _coverage(slide: Slide, info: ShardInfo, corners: np.ndarray, cache: Path | None) -> np.ndarray:
+    files, saved = slide.annotations, None
+    require_files(files)
+    if cache and is_mask(files[0].path):
+        inputs = (repr(files), dict(slide.classes), info.model_dump())
+        saved = cache / f"{fingerprint(inputs, stamp([file.path for file in files]))}.npy"
+        if saved.exists():
+            return np.load(saved)
+    annotations = read_annotations(files, slide.classes, info.slide.frame)
+    coverage = tile_coverage(annotations, files[0].path, corners, info.lattice.pitch)
+    if saved:
+        with writing(saved) as file:
+            np.save(file, coverage)
+    return coverage

@@ -1,0 +1,122 @@
+"""A trained model, with all that is needed to use it on new slides."""
+
+from dataclasses import dataclass, replace
+
+import pandas as pd
+import safetensors.torch
+
+from pcmil.cohort.cohort import Cohort
+from pcmil.cohort.entry import Slide, parse_split
+from pcmil.errors import CohortError, StoreError, listing
+from pcmil.features.recipe import Recipe
+from pcmil.features.store import Store
+from pcmil.mil.bags import make_bags, read_tiles, require_shards
+from pcmil.mil.network import Network
+from pcmil.mil.scoring import score
+from pcmil.mil.settings import TrainSettings
+from pcmil.storage import (
+    PathLike,
+    fingerprint,
+    local_path,
+    read_versioned,
+    sha256_of,
+    write_bytes,
+    write_json,
+)
+
+FORMAT = 1
+WEIGHTS_FILE, RECORD_FILE = "model.safetensors", "model.json"
+
+
+def marks_of(slide: Slide, identity: str) -> tuple[str, str]:
+    """How a model remembers a patient and a slide file without holding their names."""
+    return fingerprint("patient", slide.patient), fingerprint("file", identity)
+
+
+@dataclass(frozen=True, repr=False)
+class Model:
+    network: Network
+    settings: TrainSettings
+    recipe: Recipe
+    epoch: int
+    seen: dict[str, list[str]]  # for train and val, the `marks_of` its slides
+
+    def __repr__(self) -> str:
+        settings = self.settings
+        return f"Model({settings.backbone} on {self.recipe.encoder}, alpha={settings.alpha})"
+
+    def save(self, folder: PathLike) -> None:
+        folder = local_path(folder)
+        tensors = {name: tensor.cpu() for name, tensor in self.network.state_dict().items()}
+        write_bytes(folder / WEIGHTS_FILE, safetensors.torch.save(tensors))
+        record = {
+            "format": FORMAT,
+            "weights_sha256": sha256_of([folder / WEIGHTS_FILE]),
+            "settings": self.settings.model_dump(),
+            "recipe": self.recipe.model_dump(),
+            "epoch": self.epoch,
+            "seen": self.seen,
+        }
+        write_json(folder / RECORD_FILE, record)
+
+    @classmethod
+    def load(cls, folder: PathLike) -> "Model":
+        """From a model's folder, or from a run folder's `best/`."""
+        folder = local_path(folder)
+        folder = folder / "best" if (folder / "best").is_dir() else folder
+        if not ((folder / RECORD_FILE).is_file() and (folder / WEIGHTS_FILE).is_file()):
+            raise StoreError(f"{folder} holds no model. Give a finished run's folder.")
+        record = read_versioned(folder / RECORD_FILE, FORMAT)
+        if sha256_of([folder / WEIGHTS_FILE]) != record["weights_sha256"]:
+            raise StoreError(
+                f"{folder / WEIGHTS_FILE} is not the file that {RECORD_FILE} describes. Copy the "
+                "model again, or repeat the command that made it."
+            )
+        settings, recipe = TrainSettings(**record["settings"]), Recipe(**record["recipe"])
+        network = Network(recipe.width, settings)
+        network.load_state_dict(safetensors.torch.load_file(folder / WEIGHTS_FILE))
+        return cls(network.eval(), settings, recipe, record["epoch"], record["seen"])
+
+    def evaluate(
+        self, cohort: Cohort | PathLike, store: Store | PathLike, split: str = "test"
+    ) -> pd.DataFrame:
+        """One row a context, and one for their mean. An undefined metric is NaN.
+
+        Where the cohort names no split, a slide has the one it had in training, or else `test`.
+        """
+        store, wanted = Store(store), parse_split(split)
+        if store.recipe != self.recipe:
+            raise StoreError(
+                f"{store.path} was made differently from this model's features "
+                f"({store.recipe.differences(self.recipe)}). Extract with the model's settings."
+            )
+        split_of = {mark: name for name, marks in self.seen.items() for mark in marks}
+        slides = [replace(s, split=_split(s, split_of)) for s in Cohort.read(cohort)]
+        slides = [slide for slide in slides if slide.split == wanted]
+        if not slides:
+            raise CohortError(f"The cohort has no slide in the split {split!r}.")
+        infos = require_shards(slides, store)
+        leaked = [
+            slide.slide_id
+            for slide in slides
+            for mark in marks_of(slide, infos[slide.slide_id].identity)
+            if wanted == "test" and mark in split_of
+        ]
+        if leaked:
+            raise CohortError(
+                f"This model was trained or validated on {listing(dict.fromkeys(leaked))}, or on "
+                "the same patients, so they cannot test it. Remove them; or, if they are other "
+                "people, give them other patient ids."
+            )
+        bags = [
+            make_bags(tiles, self.settings.rule) for tiles in read_tiles(slides, store, infos)[0]
+        ]
+        metrics = score(self.network, bags, lambda name: store.read(name).features).metrics()
+        return pd.DataFrame([{"context": context, **row} for context, row in metrics.items()])
+
+
+def _split(slide: Slide, split_of: dict[str, str]) -> str:
+    in_training = split_of.get(marks_of(slide, "")[0])
+    # A cohort with no validation split had one carved from its training patients.
+    is_carved = slide.split == "train" and in_training == "val"
+    return "val" if is_carved else slide.split or in_training or "test"

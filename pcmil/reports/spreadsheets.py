@@ -1,0 +1,23 @@
+"""CSV files in which text stays text when a spreadsheet opens them."""
+
+import re
+from pathlib import Path
+
+import pandas as pd
+
+from pcmil.storage import write_bytes
+
+_READ_AS_A_FORMULA = re.compile(r"[=+\-@\t\r']")
+
+
+def write_csv(path: Path, table: pd.DataFrame) -> None:
+    """Text that could start a formula gets a leading apostrophe, which `unquoted` removes."""
+    write_bytes(path, table.map(_quoted).to_csv(index=False, lineterminator="\n").encode())
+
+
+def unquoted(cell: str) -> str:
+    return cell.removeprefix("'")
+
+
+def _quoted(cell: object) -> object:
+    return f"'{cell}" if isinstance(cell, str) and _READ_AS_A_FORMULA.match(cell) else cell

@@ -1,0 +1,136 @@
+"""A run folder: the record of a sweep or of one training run. docs/formats.md describes it."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import pandas as pd
+
+from pcmil.cohort.entry import Slide, parse_split
+from pcmil.cohort.tables import read_table
+from pcmil.errors import StoreError
+from pcmil.evaluation.metrics import Scores
+from pcmil.mil.settings import TrainSettings
+from pcmil.reports.spreadsheets import unquoted, write_csv
+from pcmil.settings import Settings
+from pcmil.storage import PathLike, local_path, read_versioned, write_json
+
+FORMAT = 1
+
+StoredScores = dict[str, dict[str, float | None]]  # by context, then metric; None is undefined
+
+
+class Trial(Settings):
+    id: str
+    name: str | None
+    settings: TrainSettings
+
+
+class RunRecord(Settings):
+    format: int = FORMAT
+    title: str
+    data: str  # a fingerprint of the features, labels, splits and annotations
+    store: str
+    encoder: str
+    trials: list[Trial]
+    warnings: list[str]
+
+    @cached_property
+    def varied(self) -> list[str]:
+        settings = [trial.settings.model_dump() for trial in self.trials]
+        return [key for key in settings[0] if len({each[key] for each in settings}) > 1]
+
+    def label(self, trial: Trial) -> str:
+        """What tells a trial from the others."""
+        keys = dict.fromkeys(["alpha", *self.varied, "seed"])
+        values = [f"{key}={getattr(trial.settings, key)}" for key in keys]
+        return " ".join([trial.name, *values] if trial.name else values)
+
+
+class EpochRecord(Settings):
+    train_loss: float
+    val: StoredScores
+
+
+class TrialRecord(Settings):
+    format: int = FORMAT
+    best_epoch: int
+    mix: dict[str, dict[str, int]]
+    scores: dict[str, StoredScores]  # by split
+    scores_by_dataset: dict[str, dict[str, StoredScores]]  # by split, then dataset
+    epochs: list[EpochRecord]
+
+
+def to_stored(scores: dict[str, Scores]) -> StoredScores:
+    return {
+        c: {m: None if math.isnan(v) else v for m, v in row.items()} for c, row in scores.items()
+    }
+
+
+def from_stored(scores: StoredScores) -> dict[str, Scores]:
+    return {
+        c: {m: math.nan if v is None else v for m, v in row.items()} for c, row in scores.items()
+    }
+
+
+class RunFolder:
+    def __init__(self, path: PathLike) -> None:
+        self.path = local_path(path)
+        self.record_path = self.path / "run.json"
+        self.split_path = self.path / "split.csv"
+        self.trials = self.path / "trials"
+        self.best = self.path / "best"
+        self.scratch = self.path / ".scratch"
+        self.cache = self.path / ".mask-coverage"
+
+    def require_ours(self) -> None:
+        """Never write over results that something else made."""
+        if self.record_path.exists():
+            self.record()
+            return
+        for name in ("results.csv", "results_by_dataset.csv", "bags.csv", "split.csv", "best"):
+            if (self.path / name).exists():
+                raise StoreError(
+                    f"{self.path} holds {name} but is no pcmil run folder. Choose another folder."
+                )
+
+    def record(self) -> RunRecord:
+        if not self.record_path.is_file():
+            raise StoreError(f"{self.path} is no run folder. Give the OUT of `sweep` or `train`.")
+        return RunRecord.parse(read_versioned(self.record_path, FORMAT), str(self.record_path))
+
+    def begin(self, record: RunRecord, slides: Sequence[Slide]) -> None:
+        write_json(self.record_path, record.model_dump())
+        # Slides that have left the cohort stay listed, to keep their split if they return.
+        rows = self._split_rows() | {s.slide_id: (s.patient_id, s.split) for s in slides}
+        table = [(slide_id, *rest) for slide_id, rest in sorted(rows.items())]
+        write_csv(self.split_path, pd.DataFrame(table, columns=["slide_id", "patient_id", "split"]))
+
+    def earlier_splits(self) -> dict[str, str]:
+        """By patient."""
+        return {
+            patient.casefold(): split for patient, split in self._split_rows().values() if split
+        }
+
+    def finished(self, trial: Trial) -> TrialRecord | None:
+        folder = self.trials / trial.id
+        needed = ("trial.json", "model.json", "model.safetensors")
+        if not all((folder / name).is_file() for name in needed):
+            return None
+        try:
+            return TrialRecord.model_validate(read_versioned(folder / "trial.json", FORMAT))
+        except (StoreError, ValueError):
+            return None
+
+    def finish(self, trial: Trial, record: TrialRecord) -> None:
+        """A trial's last write, which marks it as done."""
+        write_json(self.trials / trial.id / "trial.json", record.model_dump())
+
+    def _split_rows(self) -> dict[str, tuple[str, Any]]:
+        if not self.split_path.exists():
+            return {}
+        return {
+            unquoted(row["slide_id"]): (unquoted(row["patient_id"]), parse_split(row["split"]))
+            for _, row in read_table(self.split_path, ["slide_id"]).rows
+        }

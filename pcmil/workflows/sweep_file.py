@@ -1,0 +1,73 @@
+"""From a sweep's YAML and the user's overrides to its list of trials."""
+
+import itertools
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pcmil.errors import SettingsError, listing
+from pcmil.mil.settings import TrainSettings
+from pcmil.settings import Settings, read_yaml, shipped_files
+from pcmil.storage import PathLike, local_path
+
+MAX_TRIALS = 10_000
+
+
+class SweepFile(Settings):
+    base: dict[str, Any] = {}
+    grid: dict[str, Any] = {}
+    trials: list[dict[str, Any]] = []
+
+
+@dataclass(frozen=True)
+class PlannedTrial:
+    settings: TrainSettings
+    name: str | None = None
+
+
+def find_sweep(sweep: PathLike) -> Path:
+    """The file at that path, or else the shipped sweep of that name."""
+    path, shipped = local_path(sweep), shipped_files("sweeps")
+    if path.is_file():
+        return path
+    if Path(sweep).parent in (Path(), Path("sweeps")) and path.stem in shipped:
+        return shipped[path.stem]
+    raise SettingsError(f"There is no sweep at {path}. Shipped sweeps: {listing(shipped)}.")
+
+
+def plan_trials(path: Path | None, overrides: Mapping[str, Any]) -> list[PlannedTrial]:
+    """An override replaces the axis or setting of its name, and may itself list several values."""
+    where = str(path or "train")
+    sweep = SweepFile.parse(read_yaml(path) if path else {}, where)
+    axes = {key: _axis(key, values) for key, values in {**sweep.grid, **overrides}.items()}
+    rows = sweep.trials or [{}]
+    if empty := [key for key, values in axes.items() if not values]:
+        raise SettingsError(f"{where}: `{empty[0]}` has no values. List at least one.")
+    if both := {key for row in rows for key in row} & sweep.grid.keys():
+        raise SettingsError(f"{where}: {listing(both)} is in `grid` and in `trials`. Keep one.")
+    count = len(rows) * math.prod(map(len, axes.values()))
+    if count > MAX_TRIALS:
+        raise SettingsError(
+            f"{where} makes {count:,} trials; the limit is {MAX_TRIALS:,}. Split it."
+        )
+    planned: dict[TrainSettings, PlannedTrial] = {}
+    for row, point in itertools.product(rows, itertools.product(*axes.values())):
+        own = {key: value for key, value in row.items() if key != "name"}
+        settings = TrainSettings.parse(
+            sweep.base | own | dict(zip(axes, point, strict=True)), where
+        )
+        name = str(row["name"]) if "name" in row else None
+        planned.setdefault(settings, PlannedTrial(settings, name))
+    return list(planned.values())
+
+
+def _axis(key: str, values: Any) -> list[Any]:
+    if isinstance(values, str):
+        values = [value.strip() for value in values.strip("[]() ").split(",")]
+    if not isinstance(values, list | tuple | range):
+        return [values]
+    is_one_mix = key == "alpha" and all(re.fullmatch(r"[\d.]+%?", str(value)) for value in values)
+    return [values] if is_one_mix and values else list(values)

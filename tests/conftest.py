@@ -1,0 +1,81 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from pcmil.cluster.mlflow_setup import configure_mlflow
+from pcmil.errors import EncoderError
+from pcmil.features.weights import find_weights
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_configure():
+    # Tests never use the developer's own cluster or tracking server.
+    for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME"):
+        os.environ.pop(name, None)
+    configure_mlflow()
+
+
+@pytest.fixture(autouse=True)
+def _work_in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def samples():
+    """Real files that cannot be redistributed. docs/architecture.md says what they are."""
+    if "PCMIL_TEST_DATA" not in os.environ:
+        pytest.skip("PCMIL_TEST_DATA does not name the folder of real sample files")
+    return Path(os.environ["PCMIL_TEST_DATA"]) / "data"
+
+
+@pytest.fixture(scope="session")
+def hub_weights():
+    def find(name):
+        try:
+            return find_weights(name)
+        except EncoderError:
+            pytest.skip(f"the weights of {name} cannot be downloaded here")
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def weights(tmp_path_factory):
+    """Random ResNet-18 weights in a local file, so that most tests need no network."""
+    import safetensors.torch
+    import timm
+    import torch
+
+    torch.manual_seed(0)
+    network = timm.create_model("resnet18", zero_init_last=False)
+    path = tmp_path_factory.mktemp("weights") / "resnet18.safetensors"
+    safetensors.torch.save_file(network.state_dict(), path)
+    return path
+
+
+@pytest.fixture(scope="module")
+def ray_cluster():
+    """One embedded Ray for a whole file of tests."""
+    from pcmil.cluster.session import ray_session
+
+    with ray_session(gpus=0):
+        yield
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    """Run the command in this process. Return its exit status, stdout and stderr."""
+    from pcmil.cli.main import main
+
+    def run(*arguments):
+        monkeypatch.setattr("sys.argv", ["pcmil", *map(str, arguments)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return (stop.value.code or 0, *capsys.readouterr())
+
+    return run

@@ -1,0 +1,40 @@
+"""With a GPU, Ray runs another plan: CPU tasks decode, and actors only embed."""
+
+import numpy as np
+import ray
+from builders import TINY, damage_tile, section, texture, write_cohort, write_slide
+
+import pcmil
+from pcmil.cluster.session import ray_session
+from pcmil.features.embedding import Embedder
+from pcmil.features.encoders import ENCODERS
+from pcmil.features.networks import load_network
+from pcmil.slides.slide import open_slide
+from pcmil.slides.tiling import read_tiles
+
+
+def test_the_gpu_plan_holds_the_gpu_and_gives_the_same_features(weights, monkeypatch):
+    write_slide("large.tif", texture(4096, 4352))
+    damage_tile("large.tif", 20)
+    write_slide("small.tif", section())
+    cohort = write_cohort(
+        "c.csv", [{"slide_id": n, "path": f"{n}.tif"} for n in ("large", "small")]
+    )
+    free_gpus, write = [], pcmil.Store.write
+
+    def write_and_look(store, shard):
+        free_gpus.append(ray.available_resources().get("GPU", 0))
+        write(store, shard)
+
+    with ray_session(gpus=1):
+        monkeypatch.setattr(pcmil.Store, "write", write_and_look)
+        store = pcmil.extract(cohort, "store", weights=weights, **TINY)
+
+    assert free_gpus[0] == 0
+    embed = Embedder(ENCODERS["resnet18"], load_network("resnet18", weights), 32, "cpu")
+    for name, count in (("large", 271), ("small", 8)):
+        shard = store.read(name)
+        level = open_slide(cohort.with_name(f"{name}.tif")).level_for(1)
+        expected = embed(read_tiles(level, shard.corners, 256, 256)[0])
+        assert len(expected) == count
+        np.testing.assert_allclose(shard.features, expected, rtol=0.02, atol=0.01)
