@@ -1,9 +1,9 @@
 """Frozen settings that reject unknown keys, and the YAML files that they come from."""
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 import pydantic
 import yaml
@@ -27,13 +27,21 @@ class Settings(pydantic.BaseModel):
             raise SettingsError(f"{where}: {' '.join(problems)}") from None
 
     @classmethod
+    def _keys_at(cls, place: Sequence[str | int]) -> list[str]:
+        """The keys of these settings, or of those in one of their lists."""
+        if not place:
+            return list(cls.model_fields)
+        (inner,) = get_args(cls.model_fields[str(place[0])].annotation)
+        return list(inner.model_fields)
+
+    @classmethod
     def _explain(cls, problem: Mapping[str, Any]) -> str:
         key = ".".join(map(str, problem["loc"]))
         if problem["type"] == "missing":
             return f"`{key}` is missing."
         if problem["type"] == "extra_forbidden":
-            known = list(cls.model_fields)
-            close = difflib.get_close_matches(key.lower(), known, n=1)
+            known = cls._keys_at(problem["loc"][:-1])
+            close = difflib.get_close_matches(str(problem["loc"][-1]).lower(), known, n=1)
             hint = f"Did you mean `{close[0]}`?" if close else f"Known: {listing(known, 40)}."
             return f"`{key}` is not a setting. {hint}"
         reason = problem["msg"].removeprefix("Value error, ").rstrip(".")

@@ -41,7 +41,7 @@ def isolated(script, **environment):
     # MLflow stays quiet by itself under CI or pytest, which would hide a missing opt-out.
     plain = {"PATH": os.environ["PATH"], "HOME": str(Path.cwd()), "LANG": "C.UTF-8", **environment}
     outcome = subprocess.run(
-        [*NAMESPACE, "sh", "-ec", f"{NETWORK}; {script}"],
+        [*NAMESPACE, "sh", "-ec", f"{NETWORK}\n{script}"],
         env=plain,
         capture_output=True,
         text=True,
@@ -132,14 +132,18 @@ def test_ray_address_and_a_tracking_server_are_used_when_set(arguments, unbroken
     # Without this file and these variables, a head that is started by hand calls out.
     write_text("ray_bootstrap_config.yaml", "{}")
     ray = shlex.quote(str(Path(sys.executable).with_name("ray")))
-    wait = "import socket, time\nwhile socket.socket().connect_ex(('127.0.0.1', 5001)): time.sleep(0.2)"
-    server = shlex.join(command("ui", "--port", 5001, "--no-browser"))
+    script = f"""
+        mkdir server; touch server/mlflow.db
+        (cd server; {shlex.join(command("ui", "--port", 5001, "--no-browser"))} 2> log) &
+        mount -t tmpfs tmpfs /dev/shm
+        {ray} start --head --port 6390 --include-dashboard false --temp-dir /dev/shm/ray
+        until grep -q "MLflow is at" server/log; do sleep 0.2; done
+        export RAY_ADDRESS=127.0.0.1:6390 MLFLOW_TRACKING_URI=http://127.0.0.1:5001
+        {shlex.join(command(*arguments))}
+        cp /dev/shm/ray/session_latest/logs/gcs_server.out gcs
+    """
     isolated(
-        f"mkdir server; touch server/mlflow.db; (cd server; {server}) & "
-        f"mount -t tmpfs tmpfs /dev/shm; {ray} start --head --port 6390 --include-dashboard false "
-        f"--temp-dir /dev/shm/ray; {shlex.join([sys.executable, '-c', wait])}; "
-        "RAY_ADDRESS=127.0.0.1:6390 MLFLOW_TRACKING_URI=http://127.0.0.1:5001 "
-        f"{shlex.join(command(*arguments))}; cat /dev/shm/ray/session_latest/logs/gcs_server.out > gcs",
+        script,
         RAY_AUTH_TOKEN="test-token",
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
         RAY_USAGE_STATS_ENABLED="0",

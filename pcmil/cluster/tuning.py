@@ -26,6 +26,10 @@ def run_trials(
     by_id = {trial.id: trial for trial in trials}
 
     class Listener(tune.Callback):
+        def __reduce__(self) -> tuple[type, tuple[()]]:
+            """Tune pickles its callbacks for a restore that we never ask for."""
+            return tune.Callback, ()
+
         def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
             on_end(by_id[trial.config["trial"]], trial.last_result.get("failure", ""))
 

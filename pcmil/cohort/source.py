@@ -193,7 +193,8 @@ class _SourceReader:
             (0, {"slide_id": without_extension(path.name), **parts, "path": str(path)})
             for path, parts in self._find_slides({})
         ]
-        return Table(self._root / pattern, ["slide_id", "path", *placeholders(pattern)], rows)
+        columns = list(dict.fromkeys(["slide_id", "path", *placeholders(pattern)]))
+        return Table(self._root / pattern, columns, rows)
 
     def _map_columns(self) -> dict[Field, str]:
         source, present = self._source, self._table.columns

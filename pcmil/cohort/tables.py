@@ -78,14 +78,13 @@ def _sheets(path: Path, only: str | None) -> dict[str, Callable[[], Cells]]:
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
             _require_size(path, sum(member.file_size for member in archive.infolist()))
-    has_merges = path.suffix.lower() != ".ods"
-    book = python_calamine.CalamineWorkbook.from_path(path, load_merged_cells=has_merges)  # type: ignore[call-arg]
+    book = python_calamine.CalamineWorkbook.from_path(path)
     names = [name for name in book.sheet_names if only is None or word(name) == word(only)]
     if not names:
         raise CohortError(f"{path} has no sheet {only!r}. It has {listing(book.sheet_names)}.")
 
     def reading(name: str) -> Callable[[], Cells]:
-        sheet = book.get_sheet_by_name(name)
+        sheet = book.get_sheet_by_name(name, load_merged_cells=path.suffix.lower() != ".ods")
         last_row, last_column = sheet.end or (0, 0)
         _require_size(path, 8 * last_row * last_column)
         rows = sheet.to_python(skip_empty_area=False)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import pandas as pd
 import safetensors.torch
+import torch
 
 from pcmil.cohort.cohort import Cohort
 from pcmil.cohort.entry import Slide, parse_split
@@ -73,8 +74,11 @@ class Model:
                 "model again, or repeat the command that made it."
             )
         settings, recipe = TrainSettings(**record["settings"]), Recipe(**record["recipe"])
-        network = Network(recipe.width, settings)
-        network.load_state_dict(safetensors.torch.load_file(folder / WEIGHTS_FILE))
+        with torch.device("meta"):
+            network = Network(recipe.width, settings)
+        network.load_state_dict(
+            safetensors.torch.load((folder / WEIGHTS_FILE).read_bytes()), assign=True
+        )
         return cls(network.eval(), settings, recipe, record["epoch"], record["seen"])
 
     def evaluate(

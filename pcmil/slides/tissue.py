@@ -10,6 +10,7 @@ import numpy as np
 MIN_STAIN = 10  # spread between colour channels, of 255, once the glass is made neutral
 MIN_STAIN_IF_DARK = 24  # black ink and fill have a faint cast
 DARK = 110
+UNLIT = 50
 GAP_PX = 5
 SPECK_PX = 3
 INK_FRINGE_PX = 5
@@ -30,11 +31,11 @@ def find_tissue(pixels: np.ndarray) -> np.ndarray:
 
 
 def is_dark_field(pixels: np.ndarray) -> bool:
-    """Mostly black, with next to nothing as light as glass or eosin: a fluorescence scan."""
+    """Largely black, with next to nothing as light as glass or eosin: a fluorescence scan."""
     brightest, spread = _brightest_and_spread(
         pixels[:-1, :-1] if min(pixels.shape[:2]) > 1 else pixels
     )
-    return bool((brightest < DARK).mean() > 0.5 and (brightest - spread > DARK).mean() < 0.001)
+    return bool((brightest < UNLIT).mean() > 0.25 and (brightest - spread > DARK).mean() < 0.001)
 
 
 def _brightest_and_spread(pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

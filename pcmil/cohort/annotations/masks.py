@@ -1,5 +1,6 @@
 """Label masks at any scale: one file, one file a class, or one a rater."""
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -116,13 +117,17 @@ def _placement(
         raise CohortError(
             f"{file.path} is a mask, which needs the slide's size. Give the slide's `path`."
         )
-    for left, top, width, height in filter(None, [(0, 0, *frame.size), frame.bounds]):
+    # HistomicsTK names a mask of part of a slide after its corner. Its shape may fit by chance.
+    is_part = re.search(r"_left-\d+_top-\d+", file.path.name)
+    for left, top, width, height in (
+        () if is_part else filter(None, [(0, 0, *frame.size), frame.bounds])
+    ):
         scale = np.array(size) / (width, height)
         # Rounding moves each side of a small mask by up to a pixel.
         if abs(scale[0] / scale[1] - 1) <= MAX_ASPECT_ERROR + 1 / size[0] + 1 / size[1]:
             return np.array([left, top]), scale
     raise CohortError(
-        f"{file.path} is {size[0]} x {size[1]}, which is not the shape of its slide "
+        f"{file.path} is {size[0]} x {size[1]}, and does not fit its slide "
         f"({frame.size[0]} x {frame.size[1]}). It may cover only a part, or belong to another "
         "slide. Give a mask of the whole slide, at any scale."
     )
