@@ -1,6 +1,7 @@
 """The public functions. Each imports what it needs, since torch and Ray take seconds to load."""
 
 import tempfile
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -8,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from pcmil.cluster.extract_job import update_store
 from pcmil.cohort.cohort import Cohort
+from pcmil.cohort.entry import Slide
 from pcmil.cohort.problems import refuse_errors
 from pcmil.errors import MOST_SHOWN, SettingsError, StoreError
 from pcmil.features.store import Store
 from pcmil.reports.console import warn
 from pcmil.storage import PathLike, local_path
-from pcmil.workflows.quick_checks import quick_problems
+from pcmil.workflows.quick_checks import missing_files, training_problems
 from pcmil.workflows.recipes import ExtractOptions, resolve_recipe
 
 if TYPE_CHECKING:
@@ -49,10 +51,10 @@ def extract(
     given = {"weights": weights, "mpp": mpp, "input_px": input_px, "min_tissue": min_tissue}
     options = ExtractOptions.parse({"encoder": encoder, **given}, "extract")
 
-    def foresee() -> None:
+    def foresee(_: object) -> None:
         """Features need no labels or outlines, so these can be mended while the slides embed."""
         is_labelled = any(slide.label or slide.annotations for slide in cohort)
-        problems = [*cohort.warnings, *(quick_problems(cohort.slides) if is_labelled else ())]
+        problems = [*cohort.warnings, *(training_problems(cohort.slides) if is_labelled else ())]
         for problem in problems[:MOST_SHOWN]:
             warn(str(problem))
 
@@ -138,8 +140,8 @@ def sweep(
             "options out to use it as it is, or name another store."
         )
 
-    def foresee() -> None:
-        refuse_errors(quick_problems(cohort.slides))
+    def foresee(to_embed: Sequence[Slide]) -> None:
+        refuse_errors([*missing_files(to_embed), *training_problems(cohort.slides)])
 
     with ExitStack() as session:
         update_store(cohort.slides, store, recipe, weights, session, foresee)

@@ -104,7 +104,14 @@ def test_without_slides_areas_come_from_the_cohorts_mpp(cli):
 
 
 @pytest.mark.parametrize(
-    ("labels", "ok"), [("AB", False), ("012", True), ("  ", True), ("1 ", False)]
+    ("labels", "ok"),
+    [
+        ("AB", False),
+        ("012", True),
+        (["cancer", "benign", "bening"], False),
+        ("  ", True),
+        ("1 ", False),
+    ],
 )
 def test_grades_and_unlabelled_cohorts_pass_but_an_unclear_pair_does_not(labels, ok):
     rows = [{"slide_id": f"s{i}", "label": label} for i, label in enumerate(labels)]
@@ -118,9 +125,10 @@ def test_a_file_that_is_no_cohort_is_still_answered_in_json(cli):
     assert (status, json.loads(printed)["slides"]) == (1, [])
 
 
-def test_a_sweep_refuses_a_bad_annotation_before_embedding_anything(tmp_path, weights):
+def test_a_sweep_refuses_what_would_stop_training_before_embedding_anything(tmp_path, weights):
     cohort = slide_cohort(tmp_path, slides=2)
     write_geojson("s1.geojson", ("CaP", box(0, 0, 900, 900)))
-    with pytest.raises(CohortError, match="CaP"):
+    Path("s0.tif").unlink()
+    with pytest.raises(CohortError, match=r"(?s)s0.tif does not exist.*val split needs both.*CaP"):
         pcmil.sweep("alpha", cohort, "store", "out", weights=weights, **TINY)
     assert not Path("store").exists()

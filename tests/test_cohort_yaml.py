@@ -36,6 +36,23 @@ def test_each_id_finds_its_own_file(pattern):
     assert {s.slide_id: s.path.name for s in cohort if s.path.exists()} == files
 
 
+def test_annotations_are_found_for_ids_with_slashes_underscores_or_extensions():
+    files = {"a/1": "G3_a/1.json", "d.svs": "G3_d.svs.json", "b_c": "G3_b_c.json"}
+    touch(*files.values())
+    yaml = "sources: [{table: t.csv, annotations: '{class}_{slide_id}.json'}]"
+    for slide in read(yaml, "\n".join(["slide_id", *files])):
+        (found,) = slide.annotations
+        assert (found.path, found.class_name) == (Path(files[slide.slide_id]).resolve(), "G3")
+    with pytest.raises(PcmilError, match="letter case alone"):
+        read(yaml, "slide_id\nB_C")
+
+
+def test_numeric_ids_that_pandas_padded_keep_their_splits():
+    write_text("s.csv", ",train,val,test\n0,1,3.0,4.0\n1,2,,")
+    cohort = read("sources: [{table: t.csv, splits: s.csv}]", "slide_id\n1\n2\n3\n4")
+    assert [slide.split for slide in cohort] == ["train", "train", "val", "test"]
+
+
 def test_a_wildcard_finds_a_file_whose_name_goes_on_after_the_id():
     touch("u1/a.uuid.svs", "u2/ab.uuid.svs")
     cohort = read("sources: [{table: t.csv, slides: '*/{slide_id}.*.svs'}]", "slide_id\na\nab")

@@ -93,6 +93,9 @@ def test_weights_of_another_network_are_refused(weights, tmp_path):
     for name in ("dinov2-small", "uni2-h"):
         with pytest.raises(EncoderError, match=f"does not hold the weights of {name}"):
             load_network(name, weights)
+    torch.save(timm.create_model("resnet34").state_dict(), tmp_path / "deeper.bin")
+    with pytest.raises(EncoderError, match=r"differ in layer1\.2"):
+        load_network("resnet18", tmp_path / "deeper.bin")
     with pytest.raises(EncoderError, match="not a file of tensors"):
         load_network("resnet18", tmp_path / "page.bin")
 

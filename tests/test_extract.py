@@ -1,7 +1,9 @@
 """`extract`, on a real Ray without GPUs."""
 
 import json
+import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -119,7 +121,8 @@ def test_another_recipe_never_mixes_and_loses_nothing(weights):
 
 
 def test_changed_weights_are_never_used_to_complete_a_store(weights):
-    shutil.copy(weights, "w.safetensors")
+    shutil.copy(weights, "blob")
+    Path("w.safetensors").symlink_to("blob")  # as in the hub's cache
     rows = good_rows()
     store = pcmil.extract(write_cohort("c.csv", rows[:1]), "store", weights="w.safetensors", **TINY)
     first = store.read("007").features
@@ -134,6 +137,19 @@ def test_changed_weights_are_never_used_to_complete_a_store(weights):
     with pytest.raises(IncompleteError, match="absent"):
         pcmil.extract("c.csv", "store", weights="w.safetensors")
     assert (pcmil.Store("store").read("007").features != first).any()
+
+
+class CrashesItsReader:
+    def __reduce__(self):
+        return os._exit, (1,)
+
+
+def test_a_slide_that_kills_its_worker_is_given_up_on(weights):
+    good, bad = pcmil.Cohort.read(write_cohort("c.csv", good_rows()[:2]))
+    cohort = pcmil.Cohort((good, replace(bad, dataset=CrashesItsReader())))
+    with pytest.raises(IncompleteError, match="7: Reading it ended its process 3 times"):
+        pcmil.extract(cohort, "store", weights=weights, **TINY)
+    assert pcmil.Store("store").slide_ids == ["007"]
 
 
 @pytest.mark.parametrize(

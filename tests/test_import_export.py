@@ -122,12 +122,28 @@ def test_importing_again_redoes_only_what_changed_and_never_mixes_encoders():
     assert store.shard_path("a").stat().st_mtime_ns == written
     assert store.read("b").features.min() == 1
     write_h5("in/features_y/a.h5", on_coords=TRIDENT, features=FEATURES)
-    with pytest.raises(IncompleteError, match="several folders"):
+    with pytest.raises(IncompleteError, match="Several files could be"):
         imported()
     with pytest.raises(StoreError, match="encoder x against y"):
         pcmil.import_features("c.csv", "in/features_y", store)
     with pytest.raises(StoreError, match="cannot be mixed"):
         pcmil.extract("c.csv", store, "resnet18")
+
+
+def test_coordinates_in_doubt_are_asked_about_or_refused():
+    write_h5("in/a.h5", features=FEATURES, coords=[[0, 0], [1, 0], [2, 0]])
+    with pytest.raises(IncompleteError, match="does not say the units"):
+        imported(encoder="x", tile_px=512)
+    with pytest.raises(IncompleteError, match="would lie on 1 places"):
+        imported(encoder="x", tile_px=512, units="px")
+    write_h5("in/a.h5", {"unit": "um"}, features=FEATURES, coords=COORDS / 4)
+    assert_is_the_sample(imported(encoder="x", tile_px=512))
+
+
+def test_one_file_is_never_given_to_two_slides():
+    write_h5("in/features_x/HE.h5", on_coords=TRIDENT, features=FEATURES)
+    with pytest.raises(IncompleteError, match="2 of 2 slides failed"):
+        imported("slide_id,path,mpp\na,A/HE.svs,0.25\nb,B/HE.svs,0.25")
 
 
 def test_export_never_replaces_tridents_own_files():

@@ -7,7 +7,7 @@ import pytest
 import tifffile
 from PIL import Image
 
-from pcmil.cohort.annotations.coverage import read_annotations
+from pcmil.cohort.annotations.coverage import read_annotations, tile_coverage
 from pcmil.cohort.entry import AnnotationFile
 from pcmil.errors import CohortError
 from pcmil.grid import Frame
@@ -51,6 +51,34 @@ def test_a_colour_mask_is_read_by_colour(tmp_path):
     colours = np.array([[0, 0, 0], [0, 0, 255], [0, 255, 0], [200, 10, 10]], np.uint8)
     mapping = {"#c80a0a": "tumor", "#00ff00": "normal", "#0000ff": "stroma"}
     assert coverage(saved(tmp_path / "m.tif", colours[painted(4)]), mapping=mapping) == EXPECTED
+
+
+def test_red_is_told_from_white_and_transparent_is_unmarked(tmp_path):
+    colours = np.array(
+        [[255, 0, 0, 0], [0, 0, 255, 255], [255, 255, 255, 255], [255, 0, 0, 255]], "u1"
+    )
+    Image.fromarray(colours[painted(4)]).save(tmp_path / "m.png")
+    mapping = {"#ff0000": "tumor", "255": "normal", "#0000ff": "stroma"}
+    assert coverage(AnnotationFile(tmp_path / "m.png"), mapping=mapping) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("pixels", "options", "message"),
+    [
+        (painted() / 4, {}, "fractions"),
+        (painted(), {"compression": "jpeg"}, "JPEG"),
+        (np.stack([painted()] * 2), {}, "several masks"),
+    ],
+)
+def test_a_mask_whose_values_cannot_be_trusted_is_refused(tmp_path, pixels, options, message):
+    with pytest.raises(CohortError, match=message):
+        coverage(saved(tmp_path / "m.tif", pixels, "G3", **options))
+
+
+def test_a_mask_that_misses_the_tissue_is_refused(tmp_path):
+    masks = read_annotations([saved(tmp_path / "m.tif", painted())], MAPPING, FRAME)
+    with pytest.raises(CohortError, match="miss the tissue"):
+        tile_coverage(masks, tmp_path, CORNERS[2:3], 256)
 
 
 def test_one_bit_files_for_each_class_combine_and_tumour_wins(tmp_path):
@@ -113,4 +141,4 @@ def test_a_real_mask_of_part_of_a_slide_is_refused(samples):
     (path,) = (samples / "annotations").glob("TCGA-A2-*.png")
     for size in ((131_472, 80_000), (100_000, 101_145)):  # the second has the mask's own shape
         with pytest.raises(CohortError, match="only a part"):
-            read_annotations([AnnotationFile(path)], {}, Frame(0.25, size))
+            read_annotations([AnnotationFile(path)], MAPPING, Frame(0.25, size))

@@ -171,9 +171,25 @@ def test_outlines_that_miss_the_slide_or_the_tissue_are_refused(tmp_path):
         tile_coverage(found, tmp_path, corners, 256)
 
 
+def test_tumour_on_glass_is_refused_even_beside_a_good_normal_outline(tmp_path):
+    shapes = [("Tumor", box(2000, 0, 2600, 600)), ("Normal", box(0, 0, 512, 256))]
+    found = outlines(write_geojson("a.geojson", *shapes))
+    with pytest.raises(CohortError, match=r"tumour annotations.*miss the tissue"):
+        tile_coverage(found, tmp_path, np.array([[0, 0], [256, 0]]), 256)
+
+
+def test_an_ignored_outline_leaves_a_hole_only_where_it_is_the_inner_one():
+    shapes = [
+        ("Tumor", box(0, 0, 10, 10)),
+        ("Ignore*", box(2, 2, 4, 4)),
+        ("Region*", box(0, 0, 99, 99)),
+    ]
+    assert areas(write_geojson("a.geojson", *shapes)) == [96, 0, 0]
+
+
 def test_an_unknown_class_is_listed_with_the_mapping_to_write():
     path = write_geojson("a.geojson", ("CaP", box(0, 0, 10, 10)), ("PIN 3", box(20, 0, 30, 10)))
-    with pytest.raises(CohortError, match=r'classes: \{tumor: \["CaP"\], ignore: \["PIN 3"\]\}'):
+    with pytest.raises(CohortError, match=r'"CaP", "PIN 3".*classes: \{tumor: \['):
         outlines(path)
     assert areas(path, cap="tumor", pin_3="ignore") == [100, 0, 0]
 

@@ -51,10 +51,11 @@ def test_named_trials_are_crossed_with_the_grid():
         ("grid: " + "[" * 5000, "nested more than"),
         ("grid: {seed: [0]}\ntrials: [{seed: 1}]", "in `grid` and in `trials`"),
         (f"grid: {{seed: {list(range(200))}, patience: {list(range(200))}}}", "limit is 10,000"),
+        ("grid: {min_tiles: [13, 26]}", "could not be compared"),
         ("", "key: value"),
         ("#" * 2_000_000, "over 1 MB"),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_a_wrong_sweep_is_refused_with_the_cause(text, message):
     with pytest.raises(SettingsError, match=message):

@@ -132,8 +132,11 @@ def test_a_damaged_table_is_read_or_refused_and_never_invents_a_slide(tmp_path_f
             "slide_id,split\nTCGA-AA-1234-01Z,train\nTCGA-AA-1234-11A,test",
             "Patient TCGA-AA-1234 is",
         ),
+        ("slide_id,split\ntcga-aa-1234-01z,train\nTCGA-AA-1234-11A,test", "several splits"),
+        ("slide_id,Patient Number,split\na,1,train\nb,1,test", "several splits"),
+        ("slide_id,dataset\na,train\nb,test", "Call it `split`"),
     ],
-    ids=range(16),
+    ids=range(19),
 )
 def test_a_wrong_table_is_refused_with_the_cause(text, message):
     with pytest.raises(CohortError, match=message):

@@ -35,7 +35,16 @@ def test_glass_of_any_tint_is_background(tmp_path, glass):
 
 @pytest.mark.parametrize(
     "ink",
-    [(30, 60, 170), (20, 20, 140), (110, 150, 215), (30, 120, 70), (120, 185, 160), (25, 22, 30)],
+    [
+        (30, 60, 170),
+        (20, 20, 140),
+        (35, 35, 110),
+        (150, 180, 225),
+        (110, 150, 215),
+        (30, 120, 70),
+        (120, 185, 160),
+        (25, 22, 30),
+    ],
 )
 def test_pen_strokes_are_not_tissue_and_dense_tumour_is(tmp_path, ink):
     pixels = np.full((2048, 2560, 3), GLASS, np.uint8)
@@ -56,6 +65,11 @@ def test_pale_tissue_beside_dark_tissue_is_found(tmp_path):
 )
 def test_a_slide_that_is_all_tissue_is_all_found(tmp_path, colour, contrast):
     assert len(found_in(tmp_path, texture(1024, 1536, colour, contrast=contrast))) == 24
+
+
+@pytest.mark.parametrize("colour", [(90, 100, 170), (110, 125, 190)])
+def test_bluish_haematoxylin_is_not_taken_for_ink(tmp_path, colour):
+    assert len(found_in(tmp_path, texture(1024, 1536, colour, contrast=8))) == 24
 
 
 def test_black_fill_is_background(tmp_path):
@@ -83,5 +97,9 @@ def test_a_users_tissue_mask_replaces_ours(tmp_path):
     outline = write_geojson(tmp_path / "m.geojson", ("anything", shapely.box(0, 0, 512, 256)))
     assert cells_of(path, tissue_mask=tmp_path / "m.png") == {(0, 0), (1, 0)}
     assert cells_of(path, tissue_mask=outline) == {(0, 0), (1, 0)}
+    write_geojson(
+        outline, ("x", shapely.box(0, 0, 512, 256)), ("Exclusion", shapely.box(0, 0, 256, 256))
+    )
+    assert cells_of(path, tissue_mask=outline) == {(1, 0)}
     with pytest.raises(CohortError, match="does not exist"):
         cells_of(path, tissue_mask=tmp_path / "absent.png")

@@ -219,6 +219,31 @@ def test_one_slide_under_two_ids_cannot_be_in_two_splits(planted):
         pcmil.train(cohort, store)
 
 
+def test_other_slides_under_familiar_patient_ids_are_not_silently_left_out(planted):
+    cohort, store = planted
+    rows = [{k: v for k, v in row.items() if k != "split"} for row in read_rows(cohort)]
+    model = pcmil.train(write_cohort(cohort, rows[:16]), store, epochs=1)
+    assert model.evaluate(write_cohort(cohort, rows[16:]), store).loc[0, "bags"] == 8
+    renamed = [row | {"patient_id": f"p{number}"} for number, row in enumerate(rows[16:])]
+    with pytest.raises(CohortError, match="other patient ids"):
+        model.evaluate(write_cohort(cohort, renamed), store)
+
+
+def test_an_old_model_does_not_pass_for_that_of_an_interrupted_new_plan(planted, monkeypatch):
+    pcmil.train(*planted, "out", epochs=1)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(torch.optim, "AdamW", lambda *_, **__: 1 / 0)
+        pcmil.train(*planted, "out", epochs=2)
+    assert not Path("out/best").exists()
+    assert not Path("out/results.csv").exists()
+
+
+def test_a_trial_with_damaged_weights_is_run_again(planted):
+    first = weights_of(pcmil.train(*planted, "out", epochs=1))
+    next(Path("out/trials").glob("*/model.safetensors")).write_bytes(b"cut short")
+    assert torch.equal(weights_of(pcmil.train(*planted, "out", epochs=1)), first)
+
+
 def test_a_cohort_with_no_test_split_still_trains(planted):
     cohort, store = planted
     write_cohort(cohort, [row for row in read_rows(cohort) if row["split"] != "test"])

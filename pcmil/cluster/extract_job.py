@@ -1,6 +1,5 @@
 """Bring a store up to date, starting Ray only if there is work for it."""
 
-import shutil
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -12,7 +11,7 @@ from pcmil.errors import IncompleteError, StoreError, listing
 from pcmil.features.freshness import fresh_shards
 from pcmil.features.recipe import Recipe
 from pcmil.features.shard import ShardInfo
-from pcmil.features.staging import staging_folder
+from pcmil.features.staging import clear_stages, staging_folder
 from pcmil.features.store import Store
 from pcmil.reports.console import complain, say, warn
 from pcmil.storage import exclusive
@@ -26,22 +25,22 @@ def update_store(
     recipe: Recipe,
     weights: Path | None,
     session: ExitStack,
-    before_work: Callable[[], object],
+    before_work: Callable[[Sequence[Slide]], object],
 ) -> None:
     """Ray, if it is needed, stays up until `session` closes."""
     start = time.monotonic()
     is_same = store.exists and store.recipe == recipe
-    if is_same and not staging_folder(store).exists():
-        fresh = fresh_shards(slides, store)
-        if len(fresh) == len(slides):
-            _summarise(list(fresh.values()), Ledger(store, _report), start)
-            return
+    fresh = fresh_shards(slides, store) if is_same else {}
+    if len(fresh) == len(slides) and not staging_folder(store).exists():
+        _summarise(list(fresh.values()), Ledger(store, _report), start)
+        return
+    todo = [slide for slide in slides if slide.slide_id not in fresh]
     if recipe.imported_from:
         raise StoreError(
-            f"{store.path} holds imported features, and lacks some of this cohort's. Run "
-            "`pcmil import`, or extract into another folder."
+            f"{store.path} holds imported features, and lacks {listing(s.slide_id for s in todo)}. "
+            "Run `pcmil import`, or extract into another folder."
         )
-    before_work()
+    before_work(todo)
     if not is_same:
         from pcmil.features.networks import load_network
 
@@ -56,8 +55,7 @@ def update_store(
             from pcmil.cluster.extraction import run_extraction
 
             run_extraction(todo, recipe, weights, ledger)
-        if not ledger.failed:
-            shutil.rmtree(staging_folder(store), ignore_errors=True)
+        clear_stages(store, [*fresh, *ledger.written])
     _summarise(list(fresh.values()), ledger, start)
     if unfinished := [slide.slide_id for slide in todo if slide.slide_id not in ledger.written]:
         reasons = {name: ledger.failed.get(name, "Its work was lost.") for name in unfinished}

@@ -8,6 +8,7 @@ was raised would end the whole graph.
 import logging
 import math
 import pickle
+import shutil
 from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
 from pathlib import Path
@@ -20,14 +21,16 @@ import ray.data
 from pcmil.cluster.session import Node, nodes, worker_device
 from pcmil.cohort.entry import Slide
 from pcmil.errors import PcmilError, reason_for
+from pcmil.features.attempts import attempt
 from pcmil.features.encoders import encoder_named
 from pcmil.features.recipe import Recipe
-from pcmil.features.staging import Stage
+from pcmil.features.staging import Stage, staging_folder
 from pcmil.reports.console import progress
 from pcmil.workflows.extraction import CHUNK_TILES, ChunkReader, Ledger, plan_slide
 from pcmil.workflows.recipes import weights_of
 
 WORKER_GB = 1.0  # beside the encoder's weights
+CHUNKS_A_GRAPH = 20_000  # each is an object that the driver holds until its graph ends
 
 Batch = dict[str, Any]
 
@@ -36,36 +39,46 @@ def run_extraction(
     slides: Sequence[Slide], recipe: Recipe, weights: Path | None, ledger: Ledger
 ) -> None:
     _configure()
-    machines = nodes()
-    gpus = sum(node.gpus for node in machines)
-    _plan(slides, recipe, CHUNK_TILES["cuda" if gpus else "cpu"], ledger)
+    attempts = staging_folder(ledger.store) / "attempts"
+    shutil.rmtree(attempts, ignore_errors=True)  # a killed run's tallies are no crashes
+    attempts.mkdir(parents=True)
+    has_gpus = any(node.gpus for node in nodes())
+    _plan(slides, recipe, CHUNK_TILES["cuda" if has_gpus else "cpu"], ledger, attempts)
     chunks: list[Batch] = [
         {"stage": str(stage.folder), "chunk": chunk, "count": count}
         for stage, chunk, count in ledger.chunks_to_do()
     ]
-    if not chunks:
-        return
+    with progress("Embedding", sum(row["count"] for row in chunks), "tiles") as advance:
+        for start in range(0, len(chunks), CHUNKS_A_GRAPH):
+            graph = _embedding(chunks[start : start + CHUNKS_A_GRAPH], recipe, weights, attempts)
+            for row in _rows(graph):
+                ledger.chunk_done(Stage(Path(row["stage"])), row["chunk"], row["error"])
+                advance(row["count"])
+    shutil.rmtree(attempts)
+
+
+def _embedding(
+    chunks: list[Batch], recipe: Recipe, weights: Path | None, attempts: Path
+) -> ray.data.Dataset:
+    machines = nodes()
     dataset = ray.data.from_items(chunks, override_num_blocks=len(chunks))
-    if gpus:
+    if gpus := sum(node.gpus for node in machines):
+        dataset = dataset.map_batches(_decode, fn_args=(attempts,), batch_size=None, num_cpus=1)
         # The actors take no CPU, so that the decoding tasks can never be starved of one.
-        dataset = dataset.map_batches(_decode, batch_size=None, num_cpus=1)
         actors, threads, resources = gpus, 1, {"num_gpus": 1, "num_cpus": 0}
     else:
         actors, threads = cpu_actors(machines, encoder_named(recipe.encoder).weights_gb + WORKER_GB)
         resources = {"num_cpus": threads}
-    dataset = dataset.map_batches(
+    return dataset.map_batches(
         _EmbedChunks,
         fn_constructor_args=(recipe, weights, threads),
+        fn_args=(attempts,),
         compute=ray.data.ActorPoolStrategy(
             size=min(actors, len(chunks)), max_tasks_in_flight_per_actor=2
         ),
         batch_size=1,
         **resources,
     )
-    with progress("Embedding", sum(row["count"] for row in chunks), "tiles") as advance:
-        for row in _rows(dataset):
-            ledger.chunk_done(Stage(Path(row["stage"])), row["chunk"], row["error"])
-            advance(row["count"])
 
 
 def cpu_actors(machines: Sequence[Node], actor_gb: float) -> tuple[int, int]:
@@ -86,17 +99,20 @@ def _configure() -> None:
     logging.getLogger("ray.data").setLevel(logging.ERROR)
 
 
-def _plan(slides: Sequence[Slide], recipe: Recipe, chunk_tiles: int, ledger: Ledger) -> None:
-    items = [{"slide": pickle.dumps(slide)} for slide in slides]
+def _plan(
+    slides: Sequence[Slide], recipe: Recipe, chunk_tiles: int, ledger: Ledger, attempts: Path
+) -> None:
+    items = [{"slide_id": slide.slide_id, "slide": pickle.dumps(slide)} for slide in slides]
     plan = partial(plan_slide, store=ledger.store, recipe=recipe, chunk_tiles=chunk_tiles)
 
     def find_tissue(row: Batch) -> Batch:
         cv2.setNumThreads(1)
-        slide = pickle.loads(row["slide"])
         try:
-            return {"slide_id": slide.slide_id, "stage": str(plan(slide).folder), "error": ""}
-        except Exception as error:
-            return {"slide_id": slide.slide_id, "stage": "", "error": reason_for(error)}
+            with attempt(attempts, row["slide_id"], "plan"):
+                stage, error = str(plan(pickle.loads(row["slide"])).folder), ""
+        except Exception as failure:
+            stage, error = "", reason_for(failure)
+        return {"slide_id": row["slide_id"], "stage": stage, "error": error}
 
     dataset = ray.data.from_items(items, override_num_blocks=len(items)).map(find_tissue)
     with progress("Finding tissue", len(slides), "slides") as advance:
@@ -119,10 +135,12 @@ def _reader(folder: str) -> ChunkReader:
     return ChunkReader(Stage(Path(folder)))
 
 
-def _decode(batch: Batch) -> Batch:
+def _decode(batch: Batch, attempts: Path) -> Batch:
     """Add the pixels to a batch of one chunk."""
+    folder, chunk = batch["stage"][0], batch["chunk"][0]
     try:
-        (tiles, readable), error = _reader(batch["stage"][0]).read(batch["chunk"][0]), ""
+        with attempt(attempts, folder, chunk):
+            (tiles, readable), error = _reader(folder).read(chunk), ""
     except Exception as failure:
         tiles, readable, error = np.empty(0, np.uint8), np.empty(0, bool), reason_for(failure)
     return {**batch, "tiles": tiles[None], "readable": readable[None], "error": [error]}
@@ -133,15 +151,18 @@ class _EmbedChunks:
         from pcmil.features.embedding import Embedder
         from pcmil.features.networks import load_network
 
-        device = worker_device(threads)
-        network = load_network(recipe.encoder, weights_of(recipe, weights))
-        encoder = encoder_named(recipe.encoder)
-        self._embed = Embedder(encoder, network, recipe.input_px or encoder.input_px, device)
+        self._failure, encoder = "", encoder_named(recipe.encoder)
+        try:
+            device = worker_device(threads)
+            network = load_network(recipe.encoder, weights_of(recipe, weights))
+            self._embed = Embedder(encoder, network, recipe.input_px or encoder.input_px, device)
+        except Exception as failure:
+            self._failure = f"A worker could not load the encoder. {reason_for(failure)}"
 
-    def __call__(self, batch: Batch) -> Batch:
-        if "tiles" not in batch:
-            batch = _decode(batch)
-        error = batch["error"][0]
+    def __call__(self, batch: Batch, attempts: Path) -> Batch:
+        if not self._failure and "tiles" not in batch:
+            batch = _decode(batch, attempts)
+        error = self._failure or batch["error"][0]
         if not error:
             try:
                 features = self._embed(batch["tiles"][0])

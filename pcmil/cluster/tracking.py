@@ -18,7 +18,7 @@ from pcmil.errors import reason_for
 from pcmil.reports.console import warn
 from pcmil.storage import fingerprint
 from pcmil.workflows.results import Results
-from pcmil.workflows.run_folder import RunFolder, StoredScores, Trial, TrialRecord
+from pcmil.workflows.run_folder import TABLES, RunFolder, StoredScores, Trial, TrialRecord
 
 EXPERIMENT = "pcmil"
 MAX_NOTE_CHARACTERS = 8000
@@ -119,7 +119,7 @@ class Mirror:
         points = _final_points(results.records[results.winner])
         self._log(run, points, {"encoder": self._run.encoder})
         for path in sorted(self._folder.path.glob("*")):
-            if path.name in ("run.json", "results.csv", "results_by_dataset.csv", "bags.csv"):
+            if path.name in ("run.json", *TABLES):
                 client.log_artifact(run, str(path))
         client.log_artifacts(run, str(self._folder.best), "best")
         client.log_text(run, note, "table.md")

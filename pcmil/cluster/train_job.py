@@ -31,12 +31,14 @@ def complete_run(
     with exclusive(folder.path):
         experiment = prepare(folder.path.name, planned, cohort, store, folder)
         trials = experiment.record.trials
-        say(describe_counts(count_bags(next(iter(experiment.slides.values())))))
+        say(describe_counts(count_bags(experiment.slides)))
         for warning in experiment.record.warnings:
             warn(warning)
         todo = [trial for trial in trials if not folder.finished(trial)]
         if len(todo) < len(trials):
             say(f"{len(trials) - len(todo)} of {len(trials)} trials are already finished.")
+        if others := len({path.name for path in folder.trials.glob("*")} - {t.id for t in trials}):
+            warn(f"{folder.trials} keeps {others} other trials, which these results leave out.")
         mirror = Mirror(folder) if track else None
         try:
             shutil.rmtree(folder.scratch, ignore_errors=True)
@@ -55,8 +57,8 @@ def complete_run(
                 mirror.log_results(results)
     if failed:
         raise IncompleteError(
-            f"{failed} of {len(trials)} trials failed, for the reasons above. The rest are saved: "
-            f"`pcmil report` shows them, and running this again repeats only the failed ones."
+            f"{failed} of {len(trials)} trials failed, for the reasons above. Any that finished "
+            "are saved, and running this again repeats only the others."
         )
     return results
 

@@ -31,7 +31,7 @@ def run_trials(
             return tune.Callback, ()
 
         def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
-            on_end(by_id[trial.config["trial"]], trial.last_result.get("failure", ""))
+            on_end(by_id[trial.config["trial"]], trial.last_result["failure"])
 
         def on_trial_error(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
             on_end(
@@ -62,7 +62,8 @@ def run_trials(
 def _train(config: dict[str, str], experiment: Experiment, bank: FeatureBank) -> dict[str, Any]:
     trial = next(trial for trial in experiment.record.trials if trial.id == config["trial"])
     try:
-        epochs = sum(1 for _ in run_trial(experiment, bank, trial, worker_device(threads=1)))
+        for _ in run_trial(experiment, bank, trial, worker_device(threads=1)):
+            pass
     except Exception as error:  # it would fail in the same way again, so it is not retried
         return {"failure": reason_for(error)}
-    return {"epochs": epochs}
+    return {"failure": ""}

@@ -13,7 +13,7 @@ SPLITS = ("train", "val", "test")
 MAX_ID_BYTES = 200
 POSSIBLE_MPP = (0.05, 8.5)
 
-_SPLIT_WORDS = {
+SPLIT_WORDS = {
     "train": "train",
     "training": "train",
     "val": "val",
@@ -24,7 +24,7 @@ _SPLIT_WORDS = {
     "testing": "test",
 }
 _BLANKS = {"", "-", "na", "n/a", "#n/a", "nan", "none", "null"}
-_PATIENT_IN_BARCODE = re.compile(r"TCGA-\w\w-\w{4}(?=-)|GTEX-\w+(?=-)|patient_\d+(?=_node_)")
+_PATIENT_IN_BARCODE = re.compile(r"(?i)TCGA-\w\w-\w{4}(?=-)|GTEX-\w+(?=-)|patient_\d+(?=_node_)")
 
 
 @dataclass(frozen=True)
@@ -77,9 +77,9 @@ def patient_of(slide_id: str) -> str:
 def parse_split(cell: str) -> str | None:
     if unless_blank(cell) is None:
         return None
-    if word(cell) not in _SPLIT_WORDS:
+    if word(cell) not in SPLIT_WORDS:
         raise CohortError(f"`split` is {cell[:80]!r}. Write train, val or test.")
-    return _SPLIT_WORDS[word(cell)]
+    return SPLIT_WORDS[word(cell)]
 
 
 def parse_mpp(cell: str) -> float | None:

@@ -49,9 +49,9 @@ def confounding(slides: Sequence[Slide]) -> list[Problem]:
     """Where a dataset holds one label, a model can score well by recognising the lab's stain."""
     labels = defaultdict(set)
     for slide in slides:
-        if slide.dataset and slide.label is not None:
+        if slide.label is not None:
             binary = binary_label(slide.label)
-            labels[slide.dataset].add(
+            labels[slide.dataset or "the unnamed dataset"].add(
                 slide.label if binary is None else ("benign", "cancer")[binary]
             )
     single = [f"{name} (all {min(found)})" for name, found in labels.items() if len(found) == 1]

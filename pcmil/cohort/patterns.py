@@ -2,11 +2,8 @@
 
 import glob
 import re
-from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from functools import cache
-from itertools import takewhile
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from pcmil.cohort.tables import word
@@ -16,11 +13,13 @@ SLIDE_EXTENSIONS = (
     *("ome.tiff", "ome.tif", "svs", "tif", "tiff", "btf", "ndpi", "mrxs", "scn", "bif", "czi"),
     *("vms", "vmu", "svslide", "avs", "dcm", "jpg", "jpeg", "png"),
 )
-ANNOTATION_EXTENSIONS = ("ndpi.ndpa", "ndpa", "geojson", "json", "xml")
+OUTLINE_EXTENSIONS = ("ndpi.ndpa", "ndpa", "geojson", "json", "xml", "qpdata")
+MAX_WILDCARDS = 10
 
-_ANY_EXTENSION = rf"\.(?:{'|'.join(map(re.escape, SLIDE_EXTENSIONS + ANNOTATION_EXTENSIONS))})"
-_EXTENSION = re.compile(_ANY_EXTENSION + "$", re.IGNORECASE)
-_TOKEN = re.compile(r"(\{[^{}]+\}|\*\*/|\*)")
+_EXTENSION = re.compile(
+    rf"\.(?:{'|'.join(map(re.escape, SLIDE_EXTENSIONS + OUTLINE_EXTENSIONS))})$", re.IGNORECASE
+)
+_WILDCARD = re.compile(r"(\{[^{}]+\}|\*\*/|\*)")
 
 Match = tuple[Path, dict[str, str]]
 
@@ -31,105 +30,89 @@ def without_extension(name: str) -> str:
 
 
 def placeholders(pattern: str) -> list[str]:
-    return [word(token[1:-1]) for token in _TOKEN.findall(pattern) if token[0] == "{"]
+    return [word(token[1:-1]) for token in _WILDCARD.findall(pattern) if token[0] == "{"]
 
 
 def fill(pattern: str, cells: Mapping[str, str]) -> str:
-    return _TOKEN.sub(lambda token: cells.get(word(token[0][1:-1]), token[0]), pattern)
+    return _WILDCARD.sub(lambda token: cells.get(word(token[0][1:-1]), token[0]), pattern)
 
 
-class FileFinder:
-    """Lists each folder once, so that matching n rows takes time in proportion to n."""
+class FilePattern:
+    """The files that fit a pattern, listed once and indexed by the `columns` that it mentions."""
 
-    def __init__(self, root: Path) -> None:
-        self._root = root
-        self._listing = cache(self._list)
+    def __init__(self, root: Path, pattern: str, columns: Collection[str] = ()) -> None:
+        self._root, self.pattern = root, pattern.replace("\\", "/")
+        self._columns = [name for name in placeholders(pattern) if name in columns]
+        self._index: dict[tuple[str, ...], dict[Path, dict[str, str]]] = defaultdict(dict)
+        for path, captured in self._matches():
+            self._index[self._key(captured)].setdefault(path, captured)
+        self._in_any_case = {_folded(key): files for key, files in self._index.items()}
 
-    def find(self, pattern: str, cells: Mapping[str, str]) -> list[Match]:
-        """Files that fit, with the text of each placeholder that `cells` does not fill."""
-        folder, slash, name = pattern.replace("\\", "/").rpartition("/")
-        folder += slash
-        names, by_stem = self._listing(_as_glob(folder, cells))
-        any_extension = name.endswith(".*")
-        stem = name[:-2] if any_extension else without_extension(name)
-        if _is_literal(stem, cells):
-            stem = fill(stem, cells)
-            candidates = by_stem.get(stem, []) or by_stem.get(without_extension(stem), [])
-            wanted = without_extension(name) != name and fill(name, cells).casefold()
-            candidates = [
-                path for path in candidates if not wanted or path.name.casefold() == wanted
-            ]
-            if _is_literal(folder, cells):
-                return [(path, {}) for path in candidates]
-            name = "*"
-        else:
-            prefix = "".join(map(str, takewhile(lambda p: p is not None, _parts(name, cells))))
-            first = bisect_left(names, (prefix,))
-            after = (names[index] for index in range(first, len(names)))
-            candidates = [path for _, path in takewhile(lambda n: n[0].startswith(prefix), after)]
-        return list(self._matching(candidates, folder + name, cells))
+    def find(self, cells: Mapping[str, str]) -> list[Match]:
+        """A row's files, each with the text that its placeholders stood for."""
+        key = self._key(cells)
+        if any("/" in cell for cell in key):
+            return FilePattern(self._root, fill(self.pattern, cells)).find({})
+        if key not in self._index and _folded(key) in self._in_any_case:
+            raise CohortError(
+                f"{listing(self._in_any_case[_folded(key)])} differs from {listing(key)} in letter "
+                "case alone. Spell the two alike."
+            )
+        return list(self._index.get(key, {}).items())
 
-    def _matching(
-        self, paths: list[Path], pattern: str, cells: Mapping[str, str]
-    ) -> Iterator[Match]:
-        root = "" if Path(pattern).is_absolute() else re.escape(self._root.as_posix() + "/")
-        expression, groups = _expression(pattern.removeprefix("./"), cells)
-        matcher = re.compile(root + expression)
-        for path in paths:
-            if match := matcher.fullmatch(path.as_posix()):
-                yield path, dict(zip(groups, match.groups(), strict=True))
+    def only_one(self, matches: Sequence[Match]) -> Path | None:
+        if len(matches) > 1:
+            raise CohortError(
+                f"`{self.pattern}` fits several files: {listing(path for path, _ in matches)}. "
+                "Make it more exact."
+            )
+        return matches[0][0] if matches else None
 
-    def _list(self, folder: str) -> tuple[list[tuple[str, Path]], dict[str, list[Path]]]:
-        found = glob.iglob(folder + "*", root_dir=self._root, recursive=True)  # noqa: PTH207
-        names = sorted((path.name, path) for path in map(self._root.joinpath, found))
-        by_stem = defaultdict(list)
-        for name, path in names:
-            if without_extension(name) != name:
-                by_stem[without_extension(name)].append(path)
-        return names, by_stem
+    def _key(self, cells: Mapping[str, str]) -> tuple[str, ...]:
+        return tuple(without_extension(cells[name]) for name in self._columns)
 
-
-def only_one(matches: list[Match], pattern: str) -> Path | None:
-    if len(matches) > 1:
-        raise CohortError(
-            f"`{pattern}` fits several files: {listing(path for path, _ in matches)}. "
-            "Make it more exact."
-        )
-    return matches[0][0] if matches else None
+    def _matches(self) -> Iterator[Match]:
+        stem = without_extension(self.pattern)
+        extension = self.pattern[len(stem) :].lower()
+        tokens = _WILDCARD.split(stem if extension else stem.removesuffix(".*"))
+        if len(tokens) // 2 > MAX_WILDCARDS:
+            raise CohortError(f"`{self.pattern}` has over {MAX_WILDCARDS} wildcards. Use fewer.")
+        parts = [
+            glob.escape(t) if i % 2 == 0 else t if t == "**/" else "*" for i, t in enumerate(tokens)
+        ]
+        search = re.sub(r"\*\*+(?!/)|(?<=[^/])\*\*+", "*", "".join(parts) + "*")
+        for name in sorted(set(glob.iglob(search, root_dir=self._root, recursive=True))):  # noqa: PTH207
+            bare = without_extension(name)
+            if bare != name and name.lower().endswith(extension):
+                for captured in _readings(tokens, bare):
+                    yield self._root / name, captured
 
 
-def _parts(pattern: str, cells: Mapping[str, str]) -> Iterator[str | None]:
-    """Literal text, with None for each wildcard or unfilled placeholder."""
-    for index, token in enumerate(_TOKEN.split(pattern)):
-        yield token if index % 2 == 0 else cells.get(word(token[1:-1])) if "{" in token else None
+def _folded(key: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(cell.casefold() for cell in key)
 
 
-def _is_literal(pattern: str, cells: Mapping[str, str]) -> bool:
-    return None not in _parts(pattern, cells)
+def _readings(tokens: Sequence[str], text: str) -> Iterator[dict[str, str]]:
+    """Every way in which `text` fits, since `a_b_c` fits `{x}_{y}` in two.
 
-
-def _as_glob(pattern: str, cells: Mapping[str, str]) -> str:
-    tokens = _TOKEN.split(pattern)
-    return "".join(
-        glob.escape(part) if part is not None else token if token == "**/" else "*"
-        for token, part in zip(tokens, _parts(pattern, cells), strict=True)
-    )
-
-
-def _expression(pattern: str, cells: Mapping[str, str]) -> tuple[str, list[str]]:
-    extension = _EXTENSION.search(pattern)
-    pattern = without_extension(pattern)
-    pieces, groups = [], []
-    any_extension = pattern.endswith(".*")
-    pattern = pattern.removesuffix(".*") if not extension else pattern
-    for token, part in zip(_TOKEN.split(pattern), _parts(pattern, cells), strict=True):
-        if part is not None:
-            pieces.append(re.escape(part))
-        elif token[0] == "{":
-            pieces.append("([^/]+?)")
-            groups.append(word(token[1:-1]))
-        else:
-            pieces.append("[^/]*" if token == "*" else "(?:[^/]+/)*")
-    if extension or any_extension:
-        pieces.append(f"(?i:{re.escape(extension[0]) if extension else _ANY_EXTENSION})")
-    return "".join(pieces), groups
+    `tokens` are literal text and wildcards in turn. Shorter captures come first.
+    """
+    if not text.startswith(tokens[0]):
+        return
+    text = text[len(tokens[0]) :]
+    if len(tokens) == 1:
+        yield from [] if text else [{}]
+        return
+    wildcard, rest = tokens[1], tokens[2:]
+    if wildcard == "**/":
+        ends = [0, *(index + 1 for index, letter in enumerate(text) if letter == "/")]
+    else:
+        name = text.partition("/")[0]
+        ends = [
+            end for end in range(wildcard != "*", len(name) + 1) if text.startswith(rest[0], end)
+        ]
+    for end in ends[-1:] if rest == [""] else ends:
+        own = {word(wildcard[1:-1]): text[:end]} if wildcard[0] == "{" else {}
+        for later in _readings(rest, text[end:]):
+            if all(later.get(name, value) == value for name, value in own.items()):
+                yield own | later

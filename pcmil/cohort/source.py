@@ -13,10 +13,10 @@ from pydantic import BeforeValidator, model_validator
 from pcmil.cohort import entry
 from pcmil.cohort.entry import AnnotationFile, Slide, unless_blank
 from pcmil.cohort.patterns import (
-    ANNOTATION_EXTENSIONS,
-    FileFinder,
+    OUTLINE_EXTENSIONS,
+    FilePattern,
+    Match,
     fill,
-    only_one,
     placeholders,
     without_extension,
 )
@@ -47,7 +47,14 @@ COLUMN_NAMES: dict[Field, tuple[str, ...]] = {
     "path": ("path", "slide_path", "file_path", "filepath", "wsi", "filename", "file"),
     "label": ("label",),
     "split": ("split", "set", "partition"),
-    "patient_id": ("patient_id", "patientid", "patient", "case_id", "case", "subject_id"),
+    "patient_id": (
+        *(
+            f"{who}{what}"
+            for who in ("patient", "pat", "pt", "subject", "participant", "donor", "case")
+            for what in ("_id", "id", "", "_number", "_no", "_nr", "_code", "_submitter_id")
+        ),
+        *("mrn", "pid"),
+    ),
     "dataset": ("dataset",),
     "annotations": ("annotations", "annotation"),
     "tissue_mask": ("tissue_mask",),
@@ -115,14 +122,21 @@ def _meets(row: Row, conditions: Conditions) -> bool:
     )
 
 
+def _images(matches: list[Match]) -> list[Match]:
+    return [match for match in matches if not match[0].name.lower().endswith(OUTLINE_EXTENSIONS)]
+
+
 class _SourceReader:
     def __init__(self, source: Source, root: Path) -> None:
-        self._source, self._files = source, FileFinder(root)
-        self._root = root
+        self._source, self._root = source, root
         self._labels, self._classes = _inverted(source.labels), _inverted(source.classes)
         self._splits = read_split_file(root / source.splits) if source.splits else None
         self._table = self._read_table() if source.table else self._list_slides()
         self._columns = self._map_columns()
+        known = {"slide_id", *self._table.columns} - {"class", "rater"}
+        patterns = {"annotations": source.annotations, "tissue_masks": source.tissue_masks}
+        patterns["slides"] = source.table and source.slides
+        self._patterns = {key: FilePattern(root, p, known) for key, p in patterns.items() if p}
         self._left_out = self._without_patient = 0
 
     def rows(self) -> Iterator[tuple[str, Row]]:
@@ -130,7 +144,8 @@ class _SourceReader:
             if not _meets(row, self._source.where):
                 continue
             row = {**row, "slide_id": self.cell(row, "slide_id")}
-            if any(_meets(row, conditions) for conditions in self._source.exclude):
+            forms = (row, {**row, "slide_id": without_extension(row["slide_id"])})
+            if any(_meets(form, unwanted) for unwanted in self._source.exclude for form in forms):
                 continue
             if self._splits is not None and without_extension(row["slide_id"]) not in self._splits:
                 self._left_out += 1
@@ -176,6 +191,10 @@ class _SourceReader:
         if self._left_out:
             message = f"{self._left_out:,} slides of {name} are not in {source.splits}"
             yield Problem(None, f"{message}, and are left out.", "warning")
+        datasets = {word(slide.dataset or "") for slide in slides}
+        if slides and datasets <= entry.SPLIT_WORDS.keys() and not any(s.split for s in slides):
+            message = f"The `dataset` column of {name} holds {listing(sorted(datasets))}."
+            yield Problem(None, f"{message} Call it `split`; `dataset` is for the source or lab.")
         if self._without_patient:
             message = f"{self._without_patient:,} rows of {name} have no patient id"
             yield Problem(None, f"{message}, so each is taken as another patient.", "warning")
@@ -191,7 +210,7 @@ class _SourceReader:
         pattern = str(self._source.slides)
         rows = [
             (0, {"slide_id": without_extension(path.name), **parts, "path": str(path)})
-            for path, parts in self._find_slides({})
+            for path, parts in _images(FilePattern(self._root, pattern).find({}))
         ]
         columns = list(dict.fromkeys(["slide_id", "path", *placeholders(pattern)]))
         return Table(self._root / pattern, columns, rows)
@@ -233,29 +252,27 @@ class _SourceReader:
         folder = self._table.path.parent if self._source.table else self._root
         return folder / cell.replace("\\", "/") if cell else None
 
-    def _find_slides(self, cells: Row) -> list[tuple[Path, Row]]:
-        matches = self._files.find(str(self._source.slides), cells)
-        return [m for m in matches if not m[0].name.lower().endswith(ANNOTATION_EXTENSIONS)]
-
     def _slide_path(self, cells: Row) -> Path | None:
-        pattern = self._source.slides
-        if not (pattern and self._source.table):
+        files = self._patterns.get("slides")
+        if not files:
             return self._named_file(cells, "path")
         # A slide that is not there keeps the path at which it was expected, for the message.
-        return only_one(self._find_slides(cells), pattern) or self._root / fill(pattern, cells)
+        found = files.only_one(_images(files.find(cells)))
+        return found or self._root / fill(files.pattern, cells)
 
     def _annotations(self, cells: Row) -> tuple[AnnotationFile, ...]:
-        if not self._source.annotations:
+        files = self._patterns.get("annotations")
+        if not files:
             path = self._named_file(cells, "annotations")
             return (AnnotationFile(path),) if path else ()
-        matches = self._files.find(self._source.annotations, cells)
-        files = [AnnotationFile(p, parts.get("class"), parts.get("rater")) for p, parts in matches]
-        if len({(file.class_name, file.rater) for file in files}) < len(files):
-            only_one(matches, self._source.annotations)
-        return tuple(files)
+        matches = files.find(cells)
+        found = [AnnotationFile(p, parts.get("class"), parts.get("rater")) for p, parts in matches]
+        if len({(file.class_name, file.rater) for file in found}) < len(found):
+            files.only_one(matches)
+        return tuple(found)
 
     def _tissue_mask(self, cells: Row) -> Path | None:
-        pattern = self._source.tissue_masks
-        if not pattern:
-            return self._named_file(cells, "tissue_mask")
-        return only_one(self._files.find(pattern, cells), pattern)
+        files = self._patterns.get("tissue_masks")
+        return (
+            files.only_one(files.find(cells)) if files else self._named_file(cells, "tissue_mask")
+        )

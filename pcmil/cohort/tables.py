@@ -120,20 +120,20 @@ def _choose(
     header: Sequence[str],
 ) -> tuple[list[str], Iterable[tuple[int, list[str]]]]:
     """Take the separator or sheet that gives the widest header. Return it and the rows below."""
-    keys = {word(column) for column in key_columns}
+    keys = [word(column) for column in key_columns]
 
-    def could_be_header(row: list[str]) -> bool:
-        return len(row) >= len(header) if header else not keys.isdisjoint(map(word, row))
+    def header_row(top: list[list[str]]) -> int | None:
+        if header:
+            return next((i for i, row in enumerate(top) if len(row) >= len(header)), None)
+        named = [i for key in keys for i, row in enumerate(top) if key in map(word, row)]
+        # A title of one cell may happen to be a column's name.
+        return next((i for i in named if sum(map(bool, top[i])) > 1), named[0] if named else None)
 
     found = {}
     for name, reading in readings.items():
         top = _first_rows(reading())
-        candidates = [
-            (sum(map(bool, row)), -i) for i, row in enumerate(top) if could_be_header(row)
-        ]
-        if candidates:
-            width, above = max(candidates)
-            found[name] = (width, -above, top[-above])
+        if (above := header_row(top)) is not None:
+            found[name] = (sum(map(bool, top[above])), above, top[above])
     if not found:
         first = next(filter(any, _first_rows(next(iter(readings.values()))())), ["nothing"])
         raise CohortError(

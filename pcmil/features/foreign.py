@@ -49,7 +49,8 @@ def read_layout(path: Path, patches: Path | None, mpp: float, options: ImportOpt
             raise StoreError(f"{path} holds one vector a {said['feat_type']}. Give tile features.")
         if tool == "CLAM" and patches:
             said = _clam_attributes(patches, path, len(coords)) | said
-        unit_um = _unit_um(path, tool, said, mpp, options)
+        is_known = "patch_size" in said or (tool == "CLAM" and path.parent.name == "h5_files")
+        unit_um = _unit_um(path, "px" if is_known else said.get("unit"), mpp, options)
         tile_um, nominal = _tile_size(path, tool, said, mpp, options)
         values = {
             "encoder": _encoder(path, said, options),
@@ -146,12 +147,9 @@ def _encoder(path: Path, said: Mapping[str, Any], options: ImportOptions) -> str
     return ours.get(name, str(name))
 
 
-def _unit_um(
-    path: Path, tool: str, said: Mapping[str, Any], mpp: float, options: ImportOptions
-) -> float:
+def _unit_um(path: Path, stated: object, mpp: float, options: ImportOptions) -> float:
     """How many µm one unit of the coordinates is."""
-    units = {"TRIDENT": "px", "CLAM": options.units or "px"}.get(tool)
-    units = units or ("um" if said.get("unit") == "um" else options.units)
+    units = str(stated) if stated in ("px", "um") else options.units
     if units is None:
         raise StoreError(
             f"{path} does not say the units of its coordinates. Give --units px (level-0 pixels), "

@@ -10,6 +10,8 @@ from torch import nn
 from pcmil.errors import EncoderError, listing
 from pcmil.features.encoders import Encoder, encoder_named
 
+_UNUSED_PARTS = ("fc.", "head.", "classifier.", "mask_token")
+
 
 def build_network(encoder: Encoder) -> nn.Module:
     """The architecture, with random weights."""
@@ -27,20 +29,21 @@ def build_network(encoder: Encoder) -> nn.Module:
 
 
 def load_network(name: str, weights: Path) -> nn.Module:
-    """Every tensor must come from `weights`: a layer left random would give plausible rubbish."""
+    """The file must fit exactly: a layer left random, or left out, gives plausible rubbish."""
     encoder, state = encoder_named(name), _read_tensors(weights)
     with torch.device("meta"):
         network = build_network(encoder)
     try:
         if encoder.library == "transformers":
-            network, missing = _load_transformers(network, state)
+            network, missing, extra = _load_transformers(network, state)
         else:
-            missing = network.load_state_dict(state, strict=False, assign=True).missing_keys
+            missing, extra = network.load_state_dict(state, strict=False, assign=True)
+        wrong = [*missing, *(key for key in extra if not key.startswith(_UNUSED_PARTS))]
     except RuntimeError as error:
-        missing = [f"a tensor of the right shape ({str(error).splitlines()[-1].strip()})"]
-    if missing:
+        wrong = [str(error).splitlines()[-1].strip()]
+    if wrong:
         raise EncoderError(
-            f"{weights} does not hold the weights of {name}: it lacks {listing(missing, 3)}. "
+            f"{weights} does not hold the weights of {name}: they differ in {listing(wrong, 3)}. "
             "Check --encoder and --weights."
         )
     return network.float().eval().requires_grad_(False)
@@ -54,7 +57,7 @@ def pooled(encoder: Encoder, network: nn.Module, images: torch.Tensor) -> torch.
 
 def _load_transformers(
     empty: nn.Module, state: dict[str, torch.Tensor]
-) -> tuple[nn.Module, list[str]]:
+) -> tuple[nn.Module, list[str], list[str]]:
     """Through `from_pretrained`, which knows what each release has renamed."""
     import transformers
 
@@ -63,7 +66,7 @@ def _load_transformers(
     network, outcome = model_class.from_pretrained(
         None, config=empty.config, state_dict=state, output_loading_info=True
     )
-    return network, sorted(outcome["missing_keys"])
+    return network, sorted(outcome["missing_keys"]), sorted(outcome["unexpected_keys"])
 
 
 def _read_tensors(path: Path) -> dict[str, torch.Tensor]:

@@ -7,6 +7,8 @@ chunks, so a resumed run embeds the very same batches.
 import math
 import shutil
 import zipfile
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -48,6 +50,16 @@ def staging_folder(store: Store) -> Path:
     return store.path / ".staging"
 
 
+def clear_stages(store: Store, slide_ids: Iterable[str]) -> None:
+    """Drop what earlier runs left of slides that are now done. Other cohorts' work is kept."""
+    done = set(map(fingerprint, slide_ids))
+    for folder in staging_folder(store).glob("*"):
+        if folder.name.partition("-")[0] in done:
+            shutil.rmtree(folder, ignore_errors=True)
+    with suppress(OSError):
+        staging_folder(store).rmdir()
+
+
 @dataclass(frozen=True)
 class Stage:
     folder: Path
@@ -57,7 +69,7 @@ class Stage:
         """The folder is named after the plan, so chunks of any other plan are never picked up."""
         tiles = content_sha256(corners, np.empty(0))
         name = fingerprint(plan.model_dump(mode="json", exclude={"slide_path"}), tiles)
-        stage = cls(staging_folder(store) / name)
+        stage = cls(staging_folder(store) / f"{fingerprint(plan.slide.slide_id)}-{name}")
         with writing(stage.folder / "corners.npy") as file:
             np.save(file, corners)
         write_bytes(stage.folder / "thumbnail.jpg", thumbnail)

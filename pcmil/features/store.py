@@ -1,5 +1,6 @@
 """A folder of shards that were all made by one recipe."""
 
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from urllib.parse import unquote
@@ -34,12 +35,16 @@ class Store:
             return Recipe.model_validate(read_versioned(self._record_path, FORMAT)["recipe"])
         # Shards that were copied on their own still say how they were made.
         for shard in self._shards():
-            return read_info(shard).recipe
+            with suppress(StoreError):
+                return read_info(shard).recipe
         raise StoreError(f"{self.path} holds no features. Run `pcmil extract` first.")
 
     @property
     def exists(self) -> bool:
-        return self._record_path.exists() or bool(self._shards())
+        try:
+            return bool(self.recipe)
+        except StoreError:
+            return self._record_path.exists()
 
     @property
     def weights_path(self) -> Path | None:

@@ -9,7 +9,7 @@ import numpy as np
 from pcmil.cohort.annotations.coverage import (
     is_mask,
     read_annotations,
-    require_files,
+    require_usable,
     tile_coverage,
 )
 from pcmil.cohort.entry import Slide
@@ -118,7 +118,7 @@ def contradictions(slides: Sequence[SlideTiles]) -> list[Problem]:
 
 def _coverage(slide: Slide, info: ShardInfo, corners: np.ndarray, cache: Path | None) -> np.ndarray:
     files, saved = slide.annotations, None
-    require_files(files)
+    require_usable(files, slide.classes)
     if cache and is_mask(files[0].path):
         inputs = (repr(files), dict(slide.classes), info.model_dump())
         saved = cache / f"{fingerprint(inputs, stamp([file.path for file in files]))}.npy"

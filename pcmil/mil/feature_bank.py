@@ -1,5 +1,6 @@
 """Shards, decoded once into one memory map that every epoch and every trial shares."""
 
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from pcmil.errors import StoreError
 from pcmil.features.store import Store
 from pcmil.storage import writing
 
@@ -26,6 +28,13 @@ class FeatureBank:
         cls, store: Store, training: Sequence[str], others: Sequence[str], path: Path
     ) -> "FeatureBank":
         width, spans, rows = store.recipe.width, {}, 0
+        size = 2 * width * sum(store.info(name).tiles for name in (*training, *others))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if size > shutil.disk_usage(path.parent).free:
+            raise StoreError(
+                f"Training needs {size / 1e9:,.1f} GB of scratch space in {path.parent}. Free "
+                "some, or give a run folder on a larger disk."
+            )
         total, squares, counted = torch.zeros(width, dtype=torch.float64), 0.0, 0
         with writing(path, durable=False) as file:
             for position, slide_id in enumerate([*training, *others]):

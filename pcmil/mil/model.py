@@ -1,6 +1,7 @@
 """A trained model, with all that is needed to use it on new slides."""
 
-from dataclasses import dataclass, replace
+import warnings
+from dataclasses import dataclass
 
 import pandas as pd
 import safetensors.torch
@@ -12,6 +13,7 @@ from pcmil.errors import CohortError, StoreError, listing
 from pcmil.features.recipe import Recipe
 from pcmil.features.store import Store
 from pcmil.mil.bags import make_bags, read_tiles, require_shards
+from pcmil.mil.model_files import FORMAT, RECORD_FILE, WEIGHTS_FILE, read_model_record
 from pcmil.mil.network import Network
 from pcmil.mil.scoring import score
 from pcmil.mil.settings import TrainSettings
@@ -19,14 +21,10 @@ from pcmil.storage import (
     PathLike,
     fingerprint,
     local_path,
-    read_versioned,
     sha256_of,
     write_bytes,
     write_json,
 )
-
-FORMAT = 1
-WEIGHTS_FILE, RECORD_FILE = "model.safetensors", "model.json"
 
 
 def marks_of(slide: Slide, identity: str) -> tuple[str, str]:
@@ -65,14 +63,7 @@ class Model:
         """From a model's folder, or from a run folder's `best/`."""
         folder = local_path(folder)
         folder = folder / "best" if (folder / "best").is_dir() else folder
-        if not ((folder / RECORD_FILE).is_file() and (folder / WEIGHTS_FILE).is_file()):
-            raise StoreError(f"{folder} holds no model. Give a finished run's folder.")
-        record = read_versioned(folder / RECORD_FILE, FORMAT)
-        if sha256_of([folder / WEIGHTS_FILE]) != record["weights_sha256"]:
-            raise StoreError(
-                f"{folder / WEIGHTS_FILE} is not the file that {RECORD_FILE} describes. Copy the "
-                "model again, or repeat the command that made it."
-            )
+        record = read_model_record(folder)
         settings, recipe = TrainSettings(**record["settings"]), Recipe(**record["recipe"])
         with torch.device("meta"):
             network = Network(recipe.width, settings)
@@ -86,7 +77,7 @@ class Model:
     ) -> pd.DataFrame:
         """One row a context, and one for their mean. An undefined metric is NaN.
 
-        Where the cohort names no split, a slide has the one it had in training, or else `test`.
+        Where the cohort names no split, a file has the one it had in training, or else `test`.
         """
         store, wanted = Store(store), parse_split(split)
         if store.recipe != self.recipe:
@@ -95,32 +86,31 @@ class Model:
                 f"({store.recipe.differences(self.recipe)}). Extract with the model's settings."
             )
         split_of = {mark: name for name, marks in self.seen.items() for mark in marks}
-        slides = [replace(s, split=_split(s, split_of)) for s in Cohort.read(cohort)]
-        slides = [slide for slide in slides if slide.split == wanted]
+        possible = {None, wanted, "train"} if wanted == "val" else {None, wanted}
+        slides = [slide for slide in Cohort.read(cohort) if slide.split in possible]
+        infos = require_shards(slides, store)
+        marks = {s.slide_id: marks_of(s, infos[s.slide_id].identity) for s in slides}
+        slides = [s for s in slides if _split(s, split_of.get(marks[s.slide_id][1])) == wanted]
         if not slides:
             raise CohortError(f"The cohort has no slide in the split {split!r}.")
-        infos = require_shards(slides, store)
         leaked = [
-            slide.slide_id
-            for slide in slides
-            for mark in marks_of(slide, infos[slide.slide_id].identity)
-            if wanted == "test" and mark in split_of
+            s.slide_id for s in slides if wanted == "test" and split_of.keys() & marks[s.slide_id]
         ]
         if leaked:
             raise CohortError(
-                f"This model was trained or validated on {listing(dict.fromkeys(leaked))}, or on "
+                f"This model was trained or validated on {listing(leaked)}, or on "
                 "the same patients, so they cannot test it. Remove them; or, if they are other "
                 "people, give them other patient ids."
             )
-        bags = [
-            make_bags(tiles, self.settings.rule) for tiles in read_tiles(slides, store, infos)[0]
-        ]
+        tiles, notes = read_tiles(slides, store, infos)
+        for note in notes:
+            warnings.warn(note, stacklevel=2)
+        bags = [make_bags(each, self.settings.rule) for each in tiles]
         metrics = score(self.network, bags, lambda name: store.read(name).features).metrics()
         return pd.DataFrame([{"context": context, **row} for context, row in metrics.items()])
 
 
-def _split(slide: Slide, split_of: dict[str, str]) -> str:
-    in_training = split_of.get(marks_of(slide, "")[0])
+def _split(slide: Slide, in_training: str | None) -> str:
     # A cohort with no validation split had one carved from its training patients.
     is_carved = slide.split == "train" and in_training == "val"
     return "val" if is_carved else slide.split or in_training or "test"

@@ -57,7 +57,8 @@ def train_epochs(
         metrics = score(network, validation, bank.__getitem__).metrics()
         # Only the contexts that were trained on, so a slide-only model sees no region's label.
         standing = rank([metrics], bags.contexts)
-        if standing > best_rank or standing == (0, 0):
+        # With no validation bag in any of them, the last epoch stands.
+        if standing > best_rank or not any(metrics[context]["bags"] for context in bags.contexts):
             best, best_number, best_rank = copy.deepcopy(network), number, standing
         yield Epoch(number, loss, metrics, best_number, best)
         may_stop = number >= settings.min_epochs and updates >= settings.min_updates

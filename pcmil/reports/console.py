@@ -31,7 +31,10 @@ def progress(title: str, total: int, unit: str) -> Iterator[Callable[[int], None
     """Yield a function that counts finished work: a bar on a terminal, or lines in a log."""
     columns = (TextColumn(title), BarColumn(20), TextColumn("{task.description}"))
     bar = Progress(
-        *columns, console=_console, refresh_per_second=2, disable=not _console.is_terminal
+        *columns,
+        console=_console,
+        refresh_per_second=2,
+        disable=not (total and _console.is_terminal),
     )
     task = bar.add_task(f"0/{total:,} {unit}", total=total)
     start = logged = time.monotonic()

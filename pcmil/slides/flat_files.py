@@ -49,14 +49,24 @@ def open_colour_file(path: Path) -> ColourFile:
 
 def open_mask(path: Path) -> tuple[Level, tuple[int, int]]:
     """A mask's stored values, at its full size: a pyramid's other levels may blend them."""
+    lossy = SlideError(
+        f"{path} is stored as JPEG, which alters values. Save it as PNG or LZW TIFF."
+    )
     if picture := _picture_header(path):
+        if picture.format == "JPEG":
+            raise lossy
         pixels = _picture_pixels(path, picture, colour=False)
         nothing = np.zeros(pixels.shape[-1], pixels.dtype)
         return SegmentedLevel(
             lambda *_: pixels, picture.size, picture.size, 1, nothing
         ), picture.size
     with opened_tiff(path) as tiff:
-        decoder = PageDecoder(path, [tiff.pages.first])
+        page = tiff.pages.first
+        if page.compression == tifffile.COMPRESSION.JPEG:
+            raise lossy
+        if any(other.shape == page.shape for other in tiff.pages[1:2]):
+            raise SlideError(f"{path} holds several masks. Save each to its own file.")
+        decoder = PageDecoder(path, [page])
     nothing = np.zeros(decoder.channels, decoder.dtype)
     return _level(decoder, 1, nothing, lambda segment: segment), decoder.size
 

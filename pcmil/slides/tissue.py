@@ -62,8 +62,8 @@ def _coloured_ink(pixels: np.ndarray) -> np.ndarray:
     """Greens and blues. Haematoxylin is violet, or a much greyer blue. OpenCV halves hues."""
     hsv = cv2.cvtColor(pixels, cv2.COLOR_RGB2HSV)
     green = cv2.inRange(hsv, (40, 30, 0), (100, 255, 255))
-    blue = cv2.inRange(hsv, (100, 90, 0), (116, 255, 255))
-    pure_blue = cv2.inRange(hsv, (116, 180, 0), (123, 255, 255))
+    blue = cv2.inRange(hsv, (100, 70, 0), (112, 255, 255))
+    pure_blue = cv2.inRange(hsv, (112, 160, 0), (123, 255, 255))
     return (green | blue | pure_blue) > 0
 
 

@@ -5,11 +5,12 @@ from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
-from pcmil.cohort.entry import SPLITS
+from pcmil.cohort.entry import SPLITS, Slide
+from pcmil.cohort.labels import binary_label
 from pcmil.cohort.problems import Problem
 from pcmil.grid import CONTEXTS
 from pcmil.mil.bags import SlideBags
-from pcmil.mil.regions import Verdict
+from pcmil.mil.regions import Verdict, whole_slide
 
 # With fewer cancers than this, 98% sensitivity means missing none.
 CANCERS_FOR_S98 = 50
@@ -28,6 +29,16 @@ def count_bags(slides: Sequence[SlideBags], contexts: Sequence[str] = CONTEXTS) 
             reasons = {reason: dropped[reason] for reason in DROP_REASONS}
             rows.append({"split": split, "context": context} | counts | reasons)
     return pd.DataFrame(rows)
+
+
+def count_slides(slides: Sequence[Slide]) -> pd.DataFrame | None:
+    """The slide context alone, which needs no tiles. None unless every label is cancer or not."""
+    labels = [label for slide in slides if (label := binary_label(slide.label)) is not None]
+    if not labels or len(labels) < len(slides):
+        return None
+    whole = [{"slide": whole_slide(1, label)} for label in (0, 1)]
+    bags = [SlideBags(s, label, whole[label]) for s, label in zip(slides, labels, strict=True)]
+    return count_bags(bags, CONTEXTS[:1])
 
 
 def describe_counts(counts: pd.DataFrame) -> str:

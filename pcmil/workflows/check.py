@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from pcmil.cohort.annotations.classes import CLASSES
 from pcmil.cohort.annotations.coverage import (
     is_mask,
     read_annotations,
-    require_files,
+    require_usable,
     tile_coverage,
 )
 from pcmil.cohort.annotations.outlines import Outlines
@@ -19,19 +20,19 @@ from pcmil.cohort.entry import Slide
 from pcmil.cohort.labels import binary_label, confounding, label_problems
 from pcmil.cohort.problems import Problem
 from pcmil.cohort.splits import assign_splits, split_problems
-from pcmil.errors import PcmilError, reason_for
+from pcmil.errors import PcmilError, SlideError, reason_for
 from pcmil.features.recipe import MIN_TISSUE
-from pcmil.grid import CONTEXTS, PAPER_TILE_UM, TILE_MPP, Frame, reading_order
+from pcmil.grid import PAPER_TILE_UM, TILE_MPP, Frame, reading_order
 from pcmil.mil.bags import SlideBags, SlideTiles, contradictions, make_bags
-from pcmil.mil.regions import RegionRule, whole_slide
+from pcmil.mil.regions import RegionRule
 from pcmil.mil.sampling import TrainingBags
 from pcmil.mil.settings import TrainSettings
 from pcmil.reports.console import progress
 from pcmil.settings import read_yaml, shipped_files
 from pcmil.slides.slide import slide_files
 from pcmil.storage import PathLike, sha256_of
-from pcmil.workflows.bag_counts import count_bags, count_problems
-from pcmil.workflows.extraction import choose_tiles
+from pcmil.workflows.bag_counts import count_bags, count_problems, count_slides
+from pcmil.workflows.extraction import choose_tiles, open_cohort_slide
 from pcmil.workflows.findings import Findings, SlideFacts
 
 SLIDES_AT_ONCE = 4
@@ -62,13 +63,17 @@ def check_cohort(path: PathLike, open_slides: bool) -> Findings:
     slides = [each.facts.slide for each in inspections]
     tiles = [replace(each.tiles, slide=each.facts.slide) for each in kept if each.tiles]
     problems += [*_label_problems(slides), *confounding(slides), *contradictions(tiles)]
-    if open_slides:
-        problems += split_problems(slides, _contents(slides))
+    paths = {slide.slide_id: str(slide.path or "") for slide in slides}
+    read = [facts.slide for each in inspections if (facts := each.facts).tiles]
+    problems += split_problems(slides, paths | _contents(read))
     findings = Findings([each.facts for each in inspections], list(dict.fromkeys(problems)))
-    if slides and all(binary_label(slide.label) is not None for slide in slides):
-        _count(
-            findings, [make_bags(t, RegionRule()) for t in tiles] if open_slides else None, slides
-        )
+    findings.bags = count_slides(slides)
+    if findings.bags is not None and open_slides:
+        bags = [make_bags(each, RegionRule()) for each in tiles]
+        findings.bags = count_bags(bags)
+        findings.reachable = dict(_reachable([b for b in bags if b.slide.split == "train"]))
+    if findings.bags is not None:
+        findings.problems += map(_as_warning, count_problems(findings.bags))
     return findings
 
 
@@ -98,19 +103,28 @@ def _inspect(slide: Slide, open_slide: bool) -> _Inspection:
             if not len(corners):
                 message = "No tissue was found, so it will be left out. Is the slide blank?"
                 found.problems.append(Problem(slide.slide_id, message, "warning"))
+            if slide.mpp and (stated := _stated_mpp(slide)) and abs(slide.mpp / stated - 1) > 0.1:
+                message = f"The cohort's `mpp` is {slide.mpp:g}, but the slide says {stated:.3g}."
+                found.problems.append(Problem(slide.slide_id, message, "warning"))
             if tiling.overview.unreadable.any():
                 message = "Parts of it cannot be decoded, and will be left out. Copy it again."
                 found.problems.append(Problem(slide.slide_id, message, "warning"))
     try:
         _inspect_annotations(found, frame)
-    except PcmilError as error:
+    except (PcmilError, OSError) as error:
         found.problems.append(Problem(slide.slide_id, str(error)))
     return found
 
 
+def _stated_mpp(slide: Slide) -> float | None:
+    with suppress(SlideError):
+        return open_cohort_slide(replace(slide, mpp=None)).mpp
+    return None
+
+
 def _inspect_annotations(found: _Inspection, frame: Frame) -> None:
     facts, files, tiles = found.facts, found.facts.slide.annotations, found.tiles
-    require_files(files)
+    require_usable(files, facts.slide.classes)
     if not files:
         facts.annotated_mm2 = dict.fromkeys(CLASSES, 0.0)
     elif tiles or not all(is_mask(file.path) for file in files):
@@ -131,7 +145,10 @@ def _inspect_annotations(found: _Inspection, frame: Frame) -> None:
 def _label_problems(slides: Sequence[Slide]) -> list[Problem]:
     """A cohort with no labels, or with grades, can be extracted as it is."""
     labels = {slide.label for slide in slides if not slide.label_from_annotations}
-    is_not_binary = labels == {None} or (None not in labels and len(labels) > 2)
+    words = {binary_label(label) for label in labels if label and not label[0].isdigit()}
+    # Beside "cancer" and "benign", a third label is more likely a slip than a grade.
+    is_graded = None not in labels and len(labels) > 2 and not words >= {0, 1}
+    is_not_binary = labels == {None} or is_graded
     return [_as_warning(each) if is_not_binary else each for each in label_problems(slides)]
 
 
@@ -139,24 +156,11 @@ def _contents(slides: Sequence[Slide]) -> dict[str, str]:
     """A content hash for each slide that might be a copy: files of a unique size are not read."""
     by_size: dict[int, list[tuple[str, list[Path]]]] = defaultdict(list)
     for slide in slides:
-        if slide.path and slide.path.is_file():
+        if slide.path:
             files = slide_files(slide.path)
             by_size[sum(file.stat().st_size for file in files)].append((slide.slide_id, files))
     alike = [entry for group in by_size.values() if len(group) > 1 for entry in group]
     return {slide_id: sha256_of(files) for slide_id, files in alike}
-
-
-def _count(findings: Findings, bags: list[SlideBags] | None, slides: Sequence[Slide]) -> None:
-    """Without the slides' tiles, only the slide context can be counted."""
-    if bags is None:
-        whole = [{"slide": whole_slide(1, label)} for label in (0, 1)]
-        labels = [binary_label(slide.label) or 0 for slide in slides]
-        plain = [SlideBags(s, label, whole[label]) for s, label in zip(slides, labels, strict=True)]
-        findings.bags = count_bags(plain, CONTEXTS[:1])
-    else:
-        findings.bags = count_bags(bags)
-        findings.reachable = dict(_reachable([b for b in bags if b.slide.split == "train"]))
-    findings.problems += map(_as_warning, count_problems(findings.bags))
 
 
 def _reachable(training: Sequence[SlideBags]) -> Iterator[tuple[str, bool]]:

@@ -16,7 +16,6 @@ from pcmil.features.store import Store
 from pcmil.mil.bags import SlideBags, make_bags, read_tiles, require_shards
 from pcmil.mil.feature_bank import FeatureBank
 from pcmil.mil.model import Model, marks_of
-from pcmil.mil.regions import RegionRule
 from pcmil.mil.sampling import TrainingBags
 from pcmil.mil.scoring import score
 from pcmil.mil.training import Epoch, train_epochs
@@ -38,12 +37,11 @@ class Experiment:
     folder: RunFolder
     record: RunRecord
     recipe: Recipe
-    slides: dict[RegionRule, list[SlideBags]]
+    slides: list[SlideBags]
     seen: dict[str, list[str]]
 
-    def split(self, name: str, rule: RegionRule | None = None) -> list[SlideBags]:
-        slides = self.slides[rule or next(iter(self.slides))]
-        return [each for each in slides if each.slide.split == name]
+    def split(self, name: str) -> list[SlideBags]:
+        return [each for each in self.slides if each.slide.split == name]
 
     def bank(self, store: Store) -> FeatureBank:
         train, val, test = (
@@ -60,21 +58,17 @@ def prepare(
     tiles, warnings = read_tiles(cohort.slides, store, infos, folder.cache)
     slides = assign_splits([each.slide for each in tiles], folder.earlier_splits())
     tiles = [replace(each, slide=slide) for each, slide in zip(tiles, slides, strict=True)]
-    rules = dict.fromkeys(trial.settings.rule for trial in planned)
-    bags = {rule: [make_bags(each, rule) for each in tiles] for rule in rules}
+    bags = [make_bags(each, planned[0].settings.rule) for each in tiles]
     identities = {slide_id: info.identity for slide_id, info in infos.items()}
     problems = [*split_problems(slides, identities), *confounding(slides)]
-    problems += [problem for each in bags.values() for problem in count_problems(count_bags(each))]
-    warnings += refuse_errors(dict.fromkeys(problems))
+    warnings += refuse_errors([*problems, *count_problems(count_bags(bags))])
 
     shards = [infos[slide.slide_id].content_sha256 for slide in slides]
-    data = {
-        rule: fingerprint(store.recipe.fingerprint, shards, _digest(bags[rule])) for rule in rules
-    }
-    trials = [_identified(trial, data[trial.settings.rule]) for trial in planned]
+    data = fingerprint(store.recipe.fingerprint, shards, _digest(bags))
+    trials = [_identified(trial, data) for trial in planned]
     record = RunRecord(
         title=title,
-        data=data[next(iter(rules))],
+        data=data,
         store=str(store.path),
         encoder=store.recipe.encoder,
         trials=trials,
@@ -94,14 +88,14 @@ def run_trial(
     experiment: Experiment, bank: FeatureBank, trial: Trial, device: str
 ) -> Iterator[Epoch]:
     """Yield each epoch. After the last, score the best one's model and save the trial."""
-    settings, rule = trial.settings, trial.settings.rule
-    bags = TrainingBags.allocate(experiment.split("train", rule), settings)
+    settings = trial.settings
+    bags = TrainingBags.allocate(experiment.split("train"), settings)
     curves = []
-    for epoch in train_epochs(bags, experiment.split("val", rule), bank, settings, device):
+    for epoch in train_epochs(bags, experiment.split("val"), bank, settings, device):
         curves.append(EpochRecord(train_loss=epoch.train_loss, val=to_stored(epoch.validation)))
         yield epoch
     scored = {
-        name: score(epoch.best, experiment.split(name, rule), bank.__getitem__)
+        name: score(epoch.best, experiment.split(name), bank.__getitem__)
         for name in ("val", "test")
     }
     folder = experiment.folder.trials / trial.id
@@ -144,10 +138,10 @@ def _identified(trial: PlannedTrial, data: str) -> Trial:
     return Trial(id=name, name=trial.name, settings=settings)
 
 
-def _mix_warnings(trials: Sequence[Trial], slides: dict[RegionRule, list[SlideBags]]) -> list[str]:
+def _mix_warnings(trials: Sequence[Trial], slides: list[SlideBags]) -> list[str]:
     short, one_class = [], []
+    training = [each for each in slides if each.slide.split == "train"]
     for settings in (trial.settings for trial in trials):
-        training = [each for each in slides[settings.rule] if each.slide.split == "train"]
         bags = TrainingBags.allocate(training, settings)
         mix = bags.mix(settings.alpha)
         if bags.falls_short(settings.alpha):

@@ -6,6 +6,8 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+import numpy as np
+
 from pcmil.cohort.entry import Slide
 from pcmil.cohort.patterns import without_extension
 from pcmil.errors import IncompleteError, PcmilError, SlideError, StoreError, listing
@@ -20,6 +22,7 @@ from pcmil.slides.slide import open_slide
 from pcmil.storage import exclusive, file_name
 
 NOTABLE_SIZE_ERROR = 0.15
+MAX_TILES_IN_ONE_PLACE = 2
 
 
 @dataclass(frozen=True)
@@ -40,8 +43,14 @@ def import_slides(
             found.append(_find(slide, source, files, options))
         except PcmilError as error:
             failed[slide.slide_id] = str(error)
-    written = 0
-    if recipe := _recipe(found, store):
+    claims = Counter(
+        path for path, _ in {(f.path, f.slide.path or f.slide.slide_id) for f in found}
+    )
+    for each in (each for each in found if claims[each.path] > 1):
+        failed[each.slide.slide_id] = f"{each.path} fits other slides too. Name their files apart."
+    found, written = [each for each in found if claims[each.path] == 1], 0
+    if found:
+        recipe = _recipe(found, store)
         with exclusive(store.path), progress("Importing", len(found), "slides") as advance:
             store.adopt(recipe, None)
             for each in found:
@@ -62,6 +71,8 @@ def import_slides(
 
 
 def _index(source: Path) -> dict[str, list[Path]]:
+    if not source.exists():
+        raise StoreError(f"{source} does not exist. Give the folder that holds the .h5 files.")
     files = defaultdict(list)
     for path in [source] if source.is_file() else sorted(source.rglob("*.h5")):
         if not path.parent.name.startswith("slide_features_"):
@@ -77,18 +88,18 @@ def _index(source: Path) -> dict[str, list[Path]]:
 def _find(
     slide: Slide, source: Path, files: dict[str, list[Path]], options: ImportOptions
 ) -> _Found:
-    # These tools name features after the slide's file.
+    # These tools name features after the slide's file, and `export` after its id.
     names = [slide.path.stem] if slide.path else []
     names += [slide.slide_id, without_extension(slide.slide_id), file_name(slide.slide_id)]
-    paths = next((files[name] for name in names if name in files), [])
+    paths = [path for name in dict.fromkeys(names) for path in files.get(name, [])]
     patches = [path for path in paths if path.parent.name == "patches"]
     features = [path for path in paths if path not in patches] or patches
     if not features:
         raise StoreError(f"There is no {names[0]}.h5 in {source}.")
     if len(features) > 1:
         raise StoreError(
-            f"It has features in several folders: {listing(path.parent for path in features)}. "
-            "Give one of them as SOURCE."
+            f"Several files could be its features: {listing(features)}. Give one folder as SOURCE, "
+            "and name each file after its slide."
         )
     frame = _frame(slide)
     layout = read_layout(features[0], patches[0] if len(patches) == 1 else None, frame.mpp, options)
@@ -112,11 +123,11 @@ def _frame(slide: Slide) -> Frame:
     return Frame(slide.mpp)
 
 
-def _recipe(found: Sequence[_Found], store: Store) -> Recipe | None:
+def _recipe(found: Sequence[_Found], store: Store) -> Recipe:
     """The store's if it has one, else that of most files."""
     recipes = Counter(each.layout.recipe for each in found if each.layout.recipe.width)
     if not recipes:
-        return None
+        raise StoreError(f"{listing(each.path for each in found)} hold no tiles. Check SOURCE.")
     recipe = recipes.most_common(1)[0][0]
     if store.slide_ids and store.recipe not in recipes:
         raise StoreError(
@@ -151,6 +162,13 @@ def _import(found: _Found, store: Store) -> bool:
         raise StoreError(
             f"Tiles in {found.path} reach {corners.max(axis=0).tolist()}, outside the slide of "
             f"{size} px. The units or `mpp` may be wrong, x and y swapped, or the slide another."
+        )
+    pitch = layout.tile_um / found.frame.mpp * (1 - recipe.overlap_px / recipe.tile_px)
+    places = len(np.unique(corners // pitch, axis=0))
+    if (corners < -pitch).any() or places * MAX_TILES_IN_ONE_PLACE < len(corners):
+        raise StoreError(
+            f"The {len(corners):,} tiles in {found.path} would lie on {places:,} places, or off "
+            "the slide. The units or the tile size may be wrong."
         )
     store.write(Shard.of(recipe, source, corners, features))
     return True

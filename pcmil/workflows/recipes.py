@@ -1,5 +1,6 @@
 """From what the user asked for, and what a store already holds, to a recipe and its weights."""
 
+from functools import cache
 from pathlib import Path
 
 from pcmil.errors import EncoderError, StoreError
@@ -8,7 +9,7 @@ from pcmil.features.recipe import Recipe
 from pcmil.features.store import Store
 from pcmil.features.weights import find_weights
 from pcmil.settings import Settings
-from pcmil.storage import local_path, sha256_of
+from pcmil.storage import local_path, sha256_of, stamp
 
 
 class ExtractOptions(Settings):
@@ -32,13 +33,13 @@ def resolve_recipe(options: ExtractOptions, store: Store) -> tuple[Recipe, Path 
             )
         return store.recipe, None
     name = (options.encoder or values.get("encoder", DEFAULT_ENCODER)).lower()
-    weights = local_path(options.weights) if options.weights else None
+    weights = local_path(options.weights, follow_link=False) if options.weights else None
     is_new = name != values.get("encoder")
     if is_new:
         encoder = encoder_named(name)
         values |= {key: getattr(encoder, key) for key in ("pooling", "width", "input_px")}
     if is_new or weights:
-        values |= {"encoder": name, "weights_sha256": sha256_of([find_weights(name, weights)])}
+        values |= {"encoder": name, "weights_sha256": _sha256(find_weights(name, weights))}
     else:
         weights = store.weights_path
     values |= options.model_dump(exclude={"encoder", "weights"}, exclude_none=True)
@@ -48,10 +49,20 @@ def resolve_recipe(options: ExtractOptions, store: Store) -> tuple[Recipe, Path 
 def weights_of(recipe: Recipe, given: Path | None) -> Path:
     """The recipe's weights on this machine. Others would put two kinds of feature in one store."""
     path = find_weights(recipe.encoder, given)
-    if sha256_of([path]) != recipe.weights_sha256:
+    if _sha256(path) != recipe.weights_sha256:
         raise EncoderError(
             f"{path} is not the file that this store's features were made with (SHA-256 "
             f"{recipe.weights_sha256!s:.16}...). Pass that file as --weights, or pass this one to "
             "embed every slide again."
         )
     return path
+
+
+def _sha256(path: Path) -> str:
+    return _sha256_as_of(path, stamp([path]))
+
+
+@cache
+def _sha256_as_of(path: Path, _stamp: str) -> str:
+    """One command asks several times, about a file of gigabytes."""
+    return sha256_of([path])

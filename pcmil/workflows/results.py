@@ -11,6 +11,7 @@ from pcmil.errors import StoreError
 from pcmil.evaluation.metrics import METRICS
 from pcmil.evaluation.selection import rank, scorable
 from pcmil.grid import CONTEXTS
+from pcmil.mil.model_files import RECORD_FILE, WEIGHTS_FILE
 from pcmil.reports.spreadsheets import write_csv
 from pcmil.reports.tables import MISSING, as_markdown, as_text, context_tables, inert
 from pcmil.storage import write_bytes
@@ -55,9 +56,7 @@ class Results:
         by_dataset = self._by_dataset()
         if len(by_dataset):
             write_csv(path / "results_by_dataset.csv", by_dataset)
-        else:
-            (path / "results_by_dataset.csv").unlink(missing_ok=True)
-        for name in ("model.safetensors", "model.json"):
+        for name in (WEIGHTS_FILE, RECORD_FILE):
             source = self.folder.trials / self.winner.id / name
             write_bytes(self.folder.best / name, source.read_bytes())
 

@@ -1,6 +1,7 @@
 """A run folder: the record of a sweep or of one training run. docs/formats.md describes it."""
 
 import math
+import shutil
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -11,12 +12,14 @@ from pcmil.cohort.entry import Slide, parse_split
 from pcmil.cohort.tables import read_table
 from pcmil.errors import StoreError
 from pcmil.evaluation.metrics import Scores
+from pcmil.mil.model_files import read_model_record
 from pcmil.mil.settings import TrainSettings
 from pcmil.reports.spreadsheets import unquoted, write_csv
 from pcmil.settings import Settings
 from pcmil.storage import PathLike, local_path, read_versioned, write_json
 
 FORMAT = 1
+TABLES = ("results.csv", "results_by_dataset.csv", "bags.csv")
 
 StoredScores = dict[str, dict[str, float | None]]  # by context, then metric; None is undefined
 
@@ -89,7 +92,7 @@ class RunFolder:
         if self.record_path.exists():
             self.record()
             return
-        for name in ("results.csv", "results_by_dataset.csv", "bags.csv", "split.csv", "best"):
+        for name in (*TABLES, self.split_path.name, self.best.name):
             if (self.path / name).exists():
                 raise StoreError(
                     f"{self.path} holds {name} but is no pcmil run folder. Choose another folder."
@@ -101,6 +104,11 @@ class RunFolder:
         return RunRecord.parse(read_versioned(self.record_path, FORMAT), str(self.record_path))
 
     def begin(self, record: RunRecord, slides: Sequence[Slide]) -> None:
+        if self.record_path.exists() and self.record().trials != record.trials:
+            # They would pass for this plan's until it ends. Their trials can give them again.
+            shutil.rmtree(self.best, ignore_errors=True)
+            for name in TABLES:
+                (self.path / name).unlink(missing_ok=True)
         write_json(self.record_path, record.model_dump())
         # Slides that have left the cohort stay listed, to keep their split if they return.
         rows = self._split_rows() | {s.slide_id: (s.patient_id, s.split) for s in slides}
@@ -115,12 +123,10 @@ class RunFolder:
 
     def finished(self, trial: Trial) -> TrialRecord | None:
         folder = self.trials / trial.id
-        needed = ("trial.json", "model.json", "model.safetensors")
-        if not all((folder / name).is_file() for name in needed):
-            return None
         try:
+            read_model_record(folder)
             return TrialRecord.model_validate(read_versioned(folder / "trial.json", FORMAT))
-        except (StoreError, ValueError):
+        except (StoreError, ValueError, OSError):
             return None
 
     def finish(self, trial: Trial, record: TrialRecord) -> None:
@@ -130,7 +136,10 @@ class RunFolder:
     def _split_rows(self) -> dict[str, tuple[str, Any]]:
         if not self.split_path.exists():
             return {}
+        table = read_table(self.split_path, ["slide_id"])
+        if not {"patient_id", "split"} <= set(table.columns):
+            raise StoreError(f"{self.split_path} lacks `patient_id` or `split`. Restore them.")
         return {
             unquoted(row["slide_id"]): (unquoted(row["patient_id"]), parse_split(row["split"]))
-            for _, row in read_table(self.split_path, ["slide_id"]).rows
+            for _, row in table.rows
         }

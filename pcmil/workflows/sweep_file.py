@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from pcmil.errors import SettingsError, listing
+from pcmil.mil.regions import RegionRule
 from pcmil.mil.settings import TrainSettings
 from pcmil.settings import Settings, read_yaml, shipped_files
 from pcmil.storage import PathLike, local_path
@@ -61,6 +62,11 @@ def plan_trials(path: Path | None, overrides: Mapping[str, Any]) -> list[Planned
         )
         name = str(row["name"]) if "name" in row else None
         planned.setdefault(settings, PlannedTrial(settings, name))
+    if varied := [k for k in RegionRule.model_fields if len({getattr(s, k) for s in planned}) > 1]:
+        raise SettingsError(
+            f"{where} varies {listing(varied)}, which decides the bags that are scored, so its "
+            "trials could not be compared. Run a sweep for each value."
+        )
     return list(planned.values())
 
 

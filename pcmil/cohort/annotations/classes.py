@@ -31,6 +31,5 @@ def unknown_classes(path: Path, names: Iterable[str]) -> CohortError:
     quoted = [json.dumps(name[:80], ensure_ascii=False) for name in sorted(set(names))]
     return CohortError(
         f"{path} has classes that pcmil does not know: {listing(quoted, 20)}. In a cohort YAML, "
-        "put each under tumor, normal, stroma, cutout or ignore, as in "
-        f"`classes: {{tumor: [{quoted[0]}], ignore: [{', '.join(quoted[1:20])}]}}`."
+        "sort them into `classes: {tumor: [...], normal: [...], stroma: [...], ignore: [...]}`."
     )

@@ -6,14 +6,15 @@ from pathlib import Path
 import numpy as np
 import shapely
 
+from pcmil.cohort.annotations.classes import role_of
 from pcmil.cohort.annotations.masks import Masks
 from pcmil.cohort.annotations.outlines import (
-    OUTLINE_SUFFIXES,
     Outlines,
     read_outlines,
     read_shapes,
 )
 from pcmil.cohort.entry import AnnotationFile
+from pcmil.cohort.patterns import OUTLINE_EXTENSIONS
 from pcmil.errors import CohortError
 from pcmil.grid import Frame
 
@@ -25,13 +26,13 @@ _LIKELY_CAUSES = (
 
 
 def is_mask(path: Path) -> bool:
-    return path.suffix.lower() not in OUTLINE_SUFFIXES
+    return not path.name.lower().endswith(OUTLINE_EXTENSIONS)
 
 
 def read_annotations(
     files: Sequence[AnnotationFile], mapping: Mapping[str, str], frame: Frame
 ) -> Outlines | Masks:
-    require_files(files)
+    require_usable(files, mapping)
     if all(is_mask(file.path) for file in files):
         return Masks(files, mapping, frame)
     if any(is_mask(file.path) or file.rater for file in files):
@@ -52,7 +53,8 @@ def read_annotations(
     return outlines
 
 
-def require_files(files: Sequence[AnnotationFile]) -> None:
+def require_usable(files: Sequence[AnnotationFile], mapping: Mapping[str, str]) -> None:
+    """What can be told without opening them."""
     for file in files:
         if not file.path.is_file():
             raise CohortError(f"{file.path} does not exist. Correct the path, or leave it empty.")
@@ -61,6 +63,11 @@ def require_files(files: Sequence[AnnotationFile]) -> None:
                 f"{file.path} is QuPath's own format. In QuPath, use File > Export objects as "
                 "GeoJSON."
             )
+        if is_mask(file.path) and not (file.class_name or mapping):
+            raise CohortError(
+                f"{file.path} is a mask, and the cohort does not say what its values mean. In a "
+                "cohort YAML, sort them into `classes: {tumor: [...], normal: [...]}`."
+            )
 
 
 def tile_coverage(
@@ -68,22 +75,27 @@ def tile_coverage(
 ) -> np.ndarray:
     """(tiles, classes) for a slide's tissue tiles, which the outlines must not miss."""
     shares = annotations.coverage(corners, pitch)
-    if isinstance(annotations, Outlines) and len(corners):
-        drawn_tiles = sum(area.area for area in annotations.areas) / pitch**2
-        if drawn_tiles >= 1 and shares.sum() < MIN_SHARE_ON_TISSUE * min(drawn_tiles, len(corners)):
-            raise CohortError(
-                f"The outlines in {name} miss the tissue: {shares.sum() / drawn_tiles:.0%} of "
-                f"their area is on it. {_LIKELY_CAUSES}"
-            )
+    # A mask's areas cost another pass over it, so they are only asked for if it marks no tile.
+    if len(corners) and (isinstance(annotations, Outlines) or not shares.any()):
+        marked, found = annotations.areas_px() / pitch**2, shares.sum(axis=0)
+        for what, part in (("annotations", slice(None)), ("tumour annotations", slice(1))):
+            tiles, on_tissue = marked[part].sum(), found[part].sum()
+            if tiles >= 1 and on_tissue < MIN_SHARE_ON_TISSUE * min(tiles, len(corners)):
+                raise CohortError(
+                    f"The {what} in {name} miss the tissue: {on_tissue / tiles:.0%} of their area "
+                    f"is on it. {_LIKELY_CAUSES}"
+                )
     return shares
 
 
 def tissue_shares(path: Path, frame: Frame, corners: np.ndarray, pitch: float) -> np.ndarray:
     """The share of each tile inside a user's tissue mask: any outline, or any value but 0."""
     file = AnnotationFile(path, class_name="tumor")  # any one class will do
-    require_files([file])
+    require_usable([file], {})
     if is_mask(path):
         return Masks([file], {}, frame).coverage(corners, pitch)[:, 0]
-    areas = [shape.area for shape in read_shapes(path, frame) if shape.role != "cutout"]
-    tissue = shapely.union_all([shapely.Polygon(), *areas])
+    drawn, cut = [shapely.Polygon()], [shapely.Polygon()]
+    for shape in read_shapes(path, frame):
+        (cut if role_of(shape.name, {}, shape.role) == "cutout" else drawn).append(shape.area)
+    tissue = shapely.union_all(drawn) - shapely.union_all(cut)
     return Outlines((tissue,), ignored=0).coverage(corners, pitch)[:, 0]

@@ -97,15 +97,23 @@ class _Mask:
             except SlideError as error:
                 raise CohortError(f"{self._file.path} is damaged ({error}).") from error
             samples.append(block.take(ys - top, axis=0).take(xs - left, axis=1))
-        return _values(np.stack(samples).astype(np.int32)).reshape(len(corners), -1)
+        stored = np.stack(samples)
+        if stored.dtype.kind == "f" and (stored % 1 != 0).any():
+            raise CohortError(
+                f"{self._file.path} holds fractions. Save whole numbers, one a class."
+            )
+        return _values(stored.astype(np.int32)).reshape(len(corners), -1)
 
 
 def _values(samples: np.ndarray) -> np.ndarray:
     """One number a point: the first channel (as in PANDA), or else the colour, flagged."""
+    if samples.shape[-1] in (2, 4):
+        samples = samples[..., :-1] * (samples[..., -1:] > 0)  # transparent is unmarked
     if samples.shape[-1] < 3:
         return samples[..., 0]
     red, green, blue = (samples[..., channel] for channel in range(3))
-    is_plain = (green == blue) & ((green == 0) | (green == red))
+    # A bright red is a colour, and must not be taken for the white of the same value.
+    is_plain = (green == blue) & ((green == red) | ((green == 0) & (red < 64)))
     return np.where(is_plain, red, 1 << 24 | red << 16 | green << 8 | blue)
 
 

@@ -18,7 +18,6 @@ from pcmil.cohort.entry import AnnotationFile
 from pcmil.errors import CohortError
 from pcmil.grid import Frame
 
-OUTLINE_SUFFIXES = (".geojson", ".json", ".xml", ".ndpa")
 MAX_BYTES = 256 << 20
 NESTED_SHARE = 0.9  # a hand that draws one outline inside another may stray over its edge
 TILES_CLIPPED_TOGETHER = 16
@@ -92,7 +91,8 @@ def _resolve(drawn: Mapping[str, list[shapely.Geometry]]) -> tuple[shapely.Geome
     cutouts = shapely.STRtree(drawn["cutout"])
     taken, areas = shapely.Polygon(), []
     for rank, name in enumerate(CLASSES):
-        weaker = shapely.STRtree([area for other in CLASSES[rank + 1 :] for area in drawn[other]])
+        others = (*CLASSES[rank + 1 :], "ignore")
+        weaker = shapely.STRtree([area for other in others for area in drawn[other]])
         parts = []
         for area in drawn[name]:
             holes = [cut for cut in _touching(cutouts, area) if not _is_inside(area, cut)]
@@ -108,8 +108,10 @@ def _touching(tree: shapely.STRtree, area: shapely.Geometry) -> np.ndarray:
 
 
 def _is_inside(inner: shapely.Geometry, outer: shapely.Geometry) -> bool:
-    is_smaller = inner.area < NESTED_SHARE * outer.area
-    return is_smaller and inner.intersection(outer).area >= NESTED_SHARE * inner.area
+    if inner.area >= NESTED_SHARE * outer.area:
+        return False
+    shapely.prepare(outer)  # or each of many glands would be cut against one long outline
+    return outer.contains(inner) or inner.intersection(outer).area >= NESTED_SHARE * inner.area
 
 
 def _cover(

@@ -1,0 +1,29 @@
+"""Give up on work that kills its process, which Ray would otherwise retry for ever."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from pcmil.errors import SlideError
+from pcmil.storage import fingerprint
+
+MAX_CRASHES = 3
+
+
+@contextmanager
+def attempt(folder: Path, slide: str, step: object) -> Iterator[None]:
+    """Leave a tally in `folder` that only a crash fails to clear. Empty it before each run."""
+    tally, verdict = folder / fingerprint(slide, str(step)), folder / fingerprint(slide)
+    if tally.exists() and tally.stat().st_size >= MAX_CRASHES:
+        verdict.touch()
+    if verdict.exists():
+        raise SlideError(
+            f"Reading it ended its process {MAX_CRASHES} times: the file may be damaged, or memory "
+            "too short. Copy it again, or export it as a tiled TIFF."
+        )
+    with tally.open("ab") as file:
+        file.write(b".")
+    try:
+        yield
+    finally:
+        tally.unlink(missing_ok=True)

@@ -1,0 +1,23 @@
+"""A model's folder, as far as it can be read without torch."""
+
+from pathlib import Path
+from typing import Any
+
+from pcmil.errors import StoreError
+from pcmil.storage import read_versioned, sha256_of
+
+FORMAT = 1
+WEIGHTS_FILE, RECORD_FILE = "model.safetensors", "model.json"
+
+
+def read_model_record(folder: Path) -> dict[str, Any]:
+    """The record, once the weights beside it are known to be the ones that it describes."""
+    if not ((folder / RECORD_FILE).is_file() and (folder / WEIGHTS_FILE).is_file()):
+        raise StoreError(f"{folder} holds no model. Give a finished run's folder.")
+    record = read_versioned(folder / RECORD_FILE, FORMAT)
+    if sha256_of([folder / WEIGHTS_FILE]) != record["weights_sha256"]:
+        raise StoreError(
+            f"{folder / WEIGHTS_FILE} is not the file that {RECORD_FILE} describes. Copy the "
+            "model again, or repeat the command that made it."
+        )
+    return record
