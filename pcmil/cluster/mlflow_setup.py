@@ -8,6 +8,10 @@ def tracking_uri() -> str:
     return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{Path('mlflow.db').resolve()}"
 
 
+def experiment_name() -> str:
+    return os.environ.get("MLFLOW_EXPERIMENT_NAME") or "pcmil"
+
+
 def configure_mlflow() -> None:
     """Call before MLflow is imported, which is when it would start its telemetry."""
     os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"

@@ -4,7 +4,6 @@ Only the driver writes. The folder is the record, so a failure here is a warning
 command again fills in what is missing.
 """
 
-import os
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -13,14 +12,13 @@ from typing import Any
 
 from filelock import FileLock
 
-from pcmil.cluster.mlflow_setup import configure_mlflow, tracking_uri
+from pcmil.cluster.mlflow_setup import configure_mlflow, experiment_name, tracking_uri
 from pcmil.errors import reason_for
 from pcmil.reports.console import warn
 from pcmil.storage import fingerprint
 from pcmil.workflows.results import Results
 from pcmil.workflows.run_folder import TABLES, RunFolder, StoredScores, Trial, TrialRecord
 
-EXPERIMENT = "pcmil"
 MAX_NOTE_CHARACTERS = 8000
 
 
@@ -80,7 +78,7 @@ class Mirror:
                 self._client.delete_run(child.info.run_id)
 
     def _find_experiment(self, artifacts: str | None) -> str:
-        name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or EXPERIMENT
+        name = experiment_name()
         if found := self._client.get_experiment_by_name(name):
             return found.experiment_id
         # Without this tag the UI opens on its pages for language models.

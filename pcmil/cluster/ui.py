@@ -1,5 +1,6 @@
 """MLflow's web pages, served to this machine only."""
 
+import json
 import os
 import signal
 import socket
@@ -8,14 +9,21 @@ import sys
 import time
 import webbrowser
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
+from http.client import HTTPConnection
 from pathlib import Path
+from urllib.parse import urlencode
 
-from pcmil.cluster.mlflow_setup import configure_mlflow, tracking_uri
+from pcmil.cluster.mlflow_setup import configure_mlflow, experiment_name, tracking_uri
 from pcmil.errors import PcmilError
 from pcmil.reports.console import say
 
 HOST = "127.0.0.1"
+_SERVER_ENVIRONMENT = {
+    "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+    "MLFLOW_ENABLE_AI_GATEWAY": "false",
+    "PYTHONWARNINGS": "ignore",
+}
 
 
 def show(port: int, browser: bool) -> None:
@@ -24,7 +32,7 @@ def show(port: int, browser: bool) -> None:
     is_remote = uri.startswith(("http://", "https://"))
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # so that the server ends with us
     with nullcontext() if is_remote else _serving(uri, port) as server:
-        address = uri if is_remote else f"http://{HOST}:{port}/#/experiments"
+        address = uri if is_remote else f"http://{HOST}:{port}/#/experiments{_our_page(port)}"
         say(f"MLflow is at {address}" + (" (Ctrl-C stops it)" if server else ""))
         if browser:
             webbrowser.open(address)
@@ -49,7 +57,7 @@ def _serving(uri: str, port: int) -> Iterator[subprocess.Popen[bytes]]:
     options["uvicorn-opts"] = "--log-level warning"
     server = subprocess.Popen(
         [sys.executable, "-m", "mlflow", "server", *(f"--{k}={v}" for k, v in options.items())],
-        env=os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"},
+        env=os.environ | _SERVER_ENVIRONMENT,
         stdout=subprocess.DEVNULL,
     )
     try:
@@ -61,6 +69,15 @@ def _serving(uri: str, port: int) -> Iterator[subprocess.Popen[bytes]]:
     finally:
         server.terminate()
         server.wait()
+
+
+def _our_page(port: int) -> str:
+    """Our experiment's runs, in the view for model training. MLflow starts on language models."""
+    query = urlencode({"experiment_name": experiment_name()})
+    with closing(HTTPConnection(HOST, port)) as connection:
+        connection.request("GET", f"/api/2.0/mlflow/experiments/get-by-name?{query}")
+        found = json.load(connection.getresponse()).get("experiment")
+    return f"/{found['experiment_id']}/runs?workflowType=machine_learning" if found else ""
 
 
 def _answers(port: int) -> bool:

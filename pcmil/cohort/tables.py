@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,11 @@ MAX_ROWS = 2_000_000
 MAX_TITLE_ROWS = 50
 SEPARATORS = ",;\t|"
 
+_PARSER_ERRORS = (
+    *(csv.Error, pa.ArrowException, python_calamine.CalamineError),
+    *(zipfile.BadZipFile, NotImplementedError, OSError),
+)
+
 Cells = Iterator[list[str]]
 
 
@@ -32,7 +38,7 @@ class Table:
 
 def word(text: str) -> str:
     """One spelling for `Slide ID`, `slide-id` and `SLIDE_ID `."""
-    return re.sub(r"[\s_-]+", "_", text.strip().casefold())
+    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", text).strip().casefold())
 
 
 def read_table(
@@ -54,7 +60,7 @@ def read_table(
         raise CohortError(
             f"{path} is not UTF-8 text (byte {error.start}). Save it as 'CSV UTF-8' or as .xlsx."
         ) from None
-    except (csv.Error, pa.ArrowException, python_calamine.CalamineError) as error:
+    except _PARSER_ERRORS as error:
         raise CohortError(f"{path} cannot be read as a table ({error}). Save it again.") from None
 
 

@@ -1,6 +1,7 @@
 """The fast path: JPEG tiles straight from a TIFF, shrunk inside the decoder where that will do."""
 
 import math
+import weakref
 from pathlib import Path
 
 import cv2
@@ -8,10 +9,11 @@ import numpy as np
 import simplejpeg
 import tifffile
 
-from pcmil.errors import UnreadableAreaError
+from pcmil.errors import SlideError, UnreadableAreaError
 from pcmil.slides.level import Level, coarsest_within
 from pcmil.slides.openslide_level import OpenSlideLevel
 from pcmil.slides.segments import SegmentedLevel
+from pcmil.slides.tiff_pages import opened_tiff
 
 # Other vendors' TIFFs overlap or pad their tiles.
 PLAIN_TIFF_VENDORS = ("aperio", "generic-tiff")
@@ -25,11 +27,12 @@ def jpeg_level(
     path: Path, reference: OpenSlideLevel, wanted: float, background: tuple[int, ...]
 ) -> Level | None:
     """A faster reader of `reference`'s pixels, or None if they are not plain JPEG tiles."""
-    with tifffile.TiffFile(path) as tiff:
-        pages = [page for page in tiff.pages if _holds_jpeg_tiles(page, reference.size)]
-        if len(pages) != 1:
-            return None
-        tiles = _JpegTiles(path, pages[0], reference)
+    try:
+        with opened_tiff(path) as tiff:
+            (page,) = (page for page in tiff.pages if _holds_jpeg_tiles(page, reference.size))
+            tiles = _JpegTiles(path, page, reference)
+    except SlideError:  # no such page, several, or one that only OpenSlide makes sense of
+        return None
     if not tiles.agree_with_openslide():
         return None
     shrinks = [n for n in (1, 2, 4, 8) if tiles.width % n == 0 and tiles.height % n == 0]
@@ -61,14 +64,12 @@ class _JpegTiles:
         shared_tables = (page.jpegtables or b"")[2:-2]
         self._header = _START_OF_IMAGE + _CHANNELS_ARE_RGB * is_rgb + shared_tables
         self._file = path.open("rb", buffering=0)
-
-    def __del__(self) -> None:
-        self._file.close()
+        weakref.finalize(self, self._file.close)
 
     def read(self, column: int, row: int, shrink: int) -> np.ndarray:
         try:
             return self._decode(column, row, shrink)
-        except ValueError:
+        except (ValueError, IndexError):
             # OpenSlide decides whether the tile is absent, unusual or damaged.
             size = (self.width // shrink, self.height // shrink)
             return cv2.resize(self._by_openslide(column, row), size, interpolation=cv2.INTER_AREA)
@@ -78,7 +79,7 @@ class _JpegTiles:
         row, column = divmod(int(np.argmax(self._lengths)), self._across)
         try:
             ours, theirs = self._decode(column, row, 1), self._by_openslide(column, row)
-        except (ValueError, UnreadableAreaError):
+        except (ValueError, IndexError, UnreadableAreaError):
             return False
         width, height = self._reference.size
         inside = np.s_[: height - row * self.height, : width - column * self.width]

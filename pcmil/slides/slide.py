@@ -41,7 +41,7 @@ def open_slide(path: Path, mpp: float | None = None, *, fast: bool = True) -> Sl
     if _suits_openslide(path):
         try:
             slide = _with_openslide(path, mpp, fast)
-        except openslide.OpenSlideError as error:
+        except (openslide.OpenSlideError, KeyError, ValueError) as error:
             raise unreadable(path, error) from error
     else:
         file = open_colour_file(path)

@@ -74,6 +74,8 @@ class PageDecoder:
             rows = RAW_STRIP_ROWS if self._is_raw else page.rowsperstrip
             self.segment_size = (page.imagewidth, rows)
         piece = math.prod(self.segment_size) * self.channels * page.dtype.itemsize
+        if min(piece, *self.size) < 1:
+            raise ValueError("it declares an empty image")
         require_decodable_size(path, piece)
         self._across = math.ceil(page.imagewidth / self.segment_size[0])
         each = len(page.dataoffsets) // planes
@@ -94,8 +96,13 @@ class PageDecoder:
                 if not lengths[index]:
                     return None
                 planes.append(self._decoded(self._bytes(offsets[index], lengths[index]), index))
-            return planes[0] if len(planes) == 1 else np.concatenate(planes, axis=-1)
-        except (ValueError, RuntimeError, IndexError, NotImplementedError) as error:
+            pixels = planes[0] if len(planes) == 1 else np.concatenate(planes, axis=-1)
+            width, height = self.segment_size
+            rows = min(height, self.size[1] - row * height)
+            if len(pixels) < rows or pixels.shape[1:] != (width, self.channels):
+                raise ValueError("a piece is not the size that the TIFF declares")
+            return pixels
+        except Exception as error:  # each codec has errors of its own
             raise UnreadableAreaError(str(error)) from error
 
     def _decoded(self, stream: bytes, index: int) -> np.ndarray:
