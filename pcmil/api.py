@@ -25,8 +25,8 @@ if TYPE_CHECKING:
     from pcmil.workflows.check import Findings
 
 
-def check(cohort: PathLike, slides: bool = True) -> "Findings":
-    """Every problem of a cohort file, in one pass. Print the result, or read its `problems`."""
+def check(cohort: Cohort | PathLike, slides: bool = True) -> "Findings":
+    """Every problem of a cohort, in one pass. Print the result, or read its `problems`."""
     from pcmil.workflows.check import check_cohort
 
     return check_cohort(cohort, slides)

@@ -80,7 +80,7 @@ def test_a_sound_cohort_shows_its_bags_mixes_tiles_and_disk(tmp_path, cli):
     ):
         assert words in printed
     write_cohort(cohort, [row | {"annotations": ""} for row in read_rows(cohort)])
-    assert not pcmil.check(cohort).reachable["60/24/8/8"]
+    assert not pcmil.check(pcmil.Cohort.read(cohort)).reachable["60/24/8/8"]
 
 
 def test_without_slides_areas_come_from_the_cohorts_mpp(cli):

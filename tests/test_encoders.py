@@ -54,7 +54,7 @@ def test_resnet18_gives_what_timm_and_torchvision_give(hub_weights, device):
         expected = plain(torch.stack([prepare(Image.fromarray(tile)) for tile in TILES]))
     ours = embedder("resnet18", path, device)(TILES)
     assert cosines(ours, expected).min() > (0.99999 if device == "cpu" else 0.99)
-    assert np.linalg.norm(ours.astype("f4")) == pytest.approx(expected.norm(), rel=0.01)
+    assert np.linalg.norm(ours.astype("f4")) == pytest.approx(float(expected.norm()), rel=0.01)
 
 
 @pytest.mark.parametrize("device", DEVICES)

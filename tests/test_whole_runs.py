@@ -140,7 +140,7 @@ def test_ray_address_and_a_tracking_server_are_used_when_set(arguments, unbroken
         until grep -q "MLflow is at" server/log; do sleep 0.2; done
         export RAY_ADDRESS=127.0.0.1:6390 MLFLOW_TRACKING_URI=http://127.0.0.1:5001
         {shlex.join(command(*arguments))}
-        cp /dev/shm/ray/session_latest/logs/gcs_server.out gcs
+        ls /dev/shm/ray/session_latest/logs > logs
     """
     isolated(
         script,
@@ -149,7 +149,7 @@ def test_ray_address_and_a_tracking_server_are_used_when_set(arguments, unbroken
         RAY_USAGE_STATS_ENABLED="0",
         RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9",
     )
-    assert "_EmbedChunks" in Path("gcs").read_text()
+    assert re.search(r"worker-\w+-01000000-", Path("logs").read_text())  # the head's first job
     assert outputs(Path.cwd()) == unbroken
     assert not Path("mlflow.db").exists()
     assert len(list(Path("server").rglob("results.csv"))) == 1

@@ -44,8 +44,10 @@ class Cohort:
         return f"Cohort({len(self):,} slides)"
 
 
-def read_leniently(path: PathLike) -> tuple[list[Slide], list[Problem]]:
+def read_leniently(path: Cohort | PathLike) -> tuple[list[Slide], list[Problem]]:
     """The slides that could be read, and all that is wrong."""
+    if isinstance(path, Cohort):
+        return list(path), [Problem(None, warning, "warning") for warning in path.warnings]
     slides: list[Slide] = []
     problems: list[Problem] = []
     # A cohort file that is a link keeps its own folder as the root of its paths.

@@ -15,7 +15,7 @@ from pcmil.cohort.annotations.coverage import (
     tile_coverage,
 )
 from pcmil.cohort.annotations.outlines import Outlines
-from pcmil.cohort.cohort import read_leniently
+from pcmil.cohort.cohort import Cohort, read_leniently
 from pcmil.cohort.entry import Slide
 from pcmil.cohort.labels import binary_label, confounding, label_problems
 from pcmil.cohort.problems import Problem
@@ -45,9 +45,9 @@ class _Inspection:
     problems: list[Problem] = field(default_factory=list)
 
 
-def check_cohort(path: PathLike, open_slides: bool) -> Findings:
+def check_cohort(cohort: Cohort | PathLike, open_slides: bool) -> Findings:
     try:
-        slides, problems = read_leniently(path)
+        slides, problems = read_leniently(cohort)
     except PcmilError as error:
         return Findings([], [Problem(None, str(error))])
     if open_slides:
