@@ -217,8 +217,9 @@ def test_coverage_is_each_tiles_plain_intersection(seed, pitch):
         ("a.xml", '<!DOCTYPE a [<!ENTITY b "c">]><a>&b;</a>', "EntitiesForbidden"),
         ("a.xml", "<svg/>", "starts with <svg>"),
         ("a.qpdata", "", "Export objects as GeoJSON"),
+        ("a.csv", "x,y", "is no annotation file"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_file_that_holds_no_outlines_is_refused_with_the_cause(name, text, message):
     with pytest.raises(CohortError, match=message):

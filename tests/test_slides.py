@@ -227,4 +227,6 @@ def test_real_slides_read_once_their_resolution_is_given(samples):
     assert (tiles == crops(np.asarray(Image.open(kidney)), corners)).all()
     # Tissue fills about half of this slide's 18 x 14 tiles.
     assert 110 < len(tiles_of(samples / "slides/tcga-cr-7395-01a-01-ts1.svs", 0.5)[0]) < 190
+    # Its one grey-blue fragment is about 120 x 60 px: 0.35 mm² at 8 µm/px, or some 20 tiles.
+    assert 15 < len(tiles_of(kidney, 8)[0]) < 35
     assert open_slide(samples / "slides/sm_image.dcm").mpp == 0.499

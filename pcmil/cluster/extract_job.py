@@ -75,7 +75,10 @@ def _summarise(fresh: list[ShardInfo], ledger: Ledger, start: float) -> None:
         f"{len(ledger.failed):,} failed, in {time.monotonic() - start:,.0f} s."
     )
     if blank := [info.slide.slide_id for info in infos if not info.tiles]:
-        warn(f"No tissue was found in {listing(blank)}. Look at their thumbnails.")
+        warn(
+            f"No tissue was found in {listing(blank)}, or too little for a tile (--min-tissue). "
+            "Look at their thumbnails."
+        )
     if damaged := [
         f"{i.slide.slide_id} ({i.unreadable_tiles})" for i in infos if i.unreadable_tiles
     ]:

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from pcmil.cohort.entry import Slide
 from pcmil.cohort.problems import Problem, refuse_errors
-from pcmil.cohort.source import Source, Texts, read_source
+from pcmil.cohort.source import Source, Texts
+from pcmil.cohort.source_reader import read_source
 from pcmil.cohort.splits import split_problems
 from pcmil.errors import CohortError
 from pcmil.settings import Settings, read_yaml

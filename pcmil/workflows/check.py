@@ -3,27 +3,16 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 
-from pcmil.cohort.annotations.classes import CLASSES
-from pcmil.cohort.annotations.coverage import (
-    is_mask,
-    read_annotations,
-    require_usable,
-    tile_coverage,
-)
-from pcmil.cohort.annotations.outlines import Outlines
 from pcmil.cohort.cohort import Cohort, read_leniently
 from pcmil.cohort.entry import Slide
 from pcmil.cohort.labels import binary_label, confounding, label_problems
 from pcmil.cohort.problems import Problem
 from pcmil.cohort.splits import assign_splits, split_problems
-from pcmil.errors import PcmilError, SlideError, reason_for
-from pcmil.features.recipe import MIN_TISSUE
-from pcmil.grid import PAPER_TILE_UM, TILE_MPP, Frame, reading_order
-from pcmil.mil.bags import SlideBags, SlideTiles, contradictions, make_bags
+from pcmil.errors import PcmilError
+from pcmil.mil.bags import SlideBags, contradictions, make_bags
 from pcmil.mil.regions import RegionRule
 from pcmil.mil.sampling import TrainingBags
 from pcmil.mil.settings import TrainSettings
@@ -32,17 +21,10 @@ from pcmil.settings import read_yaml, shipped_files
 from pcmil.slides.slide import slide_files
 from pcmil.storage import PathLike, sha256_of
 from pcmil.workflows.bag_counts import count_bags, count_problems, count_slides
-from pcmil.workflows.extraction import choose_tiles, open_cohort_slide
-from pcmil.workflows.findings import Findings, SlideFacts
+from pcmil.workflows.findings import Findings
+from pcmil.workflows.inspection import Inspection, inspect_slide
 
 SLIDES_AT_ONCE = 4
-
-
-@dataclass
-class _Inspection:
-    facts: SlideFacts
-    tiles: SlideTiles | None = None
-    problems: list[Problem] = field(default_factory=list)
 
 
 def check_cohort(cohort: Cohort | PathLike, open_slides: bool) -> Findings:
@@ -54,7 +36,7 @@ def check_cohort(cohort: Cohort | PathLike, open_slides: bool) -> Findings:
         inspections = _inspect_all(slides)
     else:
         problems = [_as_warning(each) if each.needs_files else each for each in problems]
-        inspections = [_inspect(slide, open_slides) for slide in slides]
+        inspections = [inspect_slide(slide, open_slides) for slide in slides]
     problems += [problem for each in inspections for problem in each.problems]
     # As in a sweep, a slide with no tissue takes no place in a split.
     kept = [each for each in inspections if each.facts.tiles != 0]
@@ -64,7 +46,7 @@ def check_cohort(cohort: Cohort | PathLike, open_slides: bool) -> Findings:
     tiles = [replace(each.tiles, slide=each.facts.slide) for each in kept if each.tiles]
     problems += [*_label_problems(slides), *confounding(slides), *contradictions(tiles)]
     paths = {slide.slide_id: str(slide.path or "") for slide in slides}
-    read = [facts.slide for each in inspections if (facts := each.facts).tiles]
+    read = [each.facts.slide for each in inspections if each.facts.tiles]
     problems += split_problems(slides, paths | _contents(read))
     findings = Findings([each.facts for each in inspections], list(dict.fromkeys(problems)))
     findings.bags = count_slides(slides)
@@ -77,69 +59,16 @@ def check_cohort(cohort: Cohort | PathLike, open_slides: bool) -> Findings:
     return findings
 
 
-def _inspect_all(slides: Sequence[Slide]) -> list[_Inspection]:
+def _inspect_all(slides: Sequence[Slide]) -> list[Inspection]:
     inspections = []
     with (
         ThreadPoolExecutor(SLIDES_AT_ONCE) as threads,
         progress("Checking", len(slides), "slides") as advance,
     ):
-        for inspection in threads.map(lambda slide: _inspect(slide, True), slides):
+        for inspection in threads.map(lambda slide: inspect_slide(slide, True), slides):
             inspections.append(inspection)
             advance(1)
     return inspections
-
-
-def _inspect(slide: Slide, open_slide: bool) -> _Inspection:
-    found, frame = _Inspection(SlideFacts(slide, slide.mpp)), Frame(slide.mpp or TILE_MPP)
-    if open_slide:
-        try:
-            tiling = choose_tiles(slide, PAPER_TILE_UM, MIN_TISSUE)
-        except Exception as error:  # whatever it was, the other slides are still to be checked
-            found.problems.append(Problem(slide.slide_id, reason_for(error)))
-        else:
-            frame, corners = tiling.image.frame, tiling.corners[reading_order(tiling.corners)]
-            found.facts.mpp, found.facts.tiles = frame.mpp, len(corners)
-            found.tiles = SlideTiles(slide, tiling.lattice, corners, None)
-            if not len(corners):
-                message = "No tissue was found, so it will be left out. Is the slide blank?"
-                found.problems.append(Problem(slide.slide_id, message, "warning"))
-            if slide.mpp and (stated := _stated_mpp(slide)) and abs(slide.mpp / stated - 1) > 0.1:
-                message = f"The cohort's `mpp` is {slide.mpp:g}, but the slide says {stated:.3g}."
-                found.problems.append(Problem(slide.slide_id, message, "warning"))
-            if tiling.overview.unreadable.any():
-                message = "Parts of it cannot be decoded, and will be left out. Copy it again."
-                found.problems.append(Problem(slide.slide_id, message, "warning"))
-    try:
-        _inspect_annotations(found, frame)
-    except (PcmilError, OSError) as error:
-        found.problems.append(Problem(slide.slide_id, str(error)))
-    return found
-
-
-def _stated_mpp(slide: Slide) -> float | None:
-    with suppress(SlideError):
-        return open_cohort_slide(replace(slide, mpp=None)).mpp
-    return None
-
-
-def _inspect_annotations(found: _Inspection, frame: Frame) -> None:
-    facts, files, tiles = found.facts, found.facts.slide.annotations, found.tiles
-    require_usable(files, facts.slide.classes)
-    if not files:
-        facts.annotated_mm2 = dict.fromkeys(CLASSES, 0.0)
-    elif tiles or not all(is_mask(file.path) for file in files):
-        annotations = read_annotations(files, facts.slide.classes, frame)
-        if facts.mpp:
-            areas = annotations.areas_px() * (facts.mpp / 1000) ** 2
-            facts.annotated_mm2 = dict(zip(CLASSES, areas.tolist(), strict=True))
-        if isinstance(annotations, Outlines):
-            facts.ignored_shapes = annotations.ignored
-        if tiles:
-            coverage = tile_coverage(annotations, files[0].path, tiles.corners, tiles.lattice.pitch)
-            tiles = replace(tiles, coverage=coverage)
-    if tiles:
-        found.tiles = tiles.with_label()
-        facts.slide = found.tiles.slide
 
 
 def _label_problems(slides: Sequence[Slide]) -> list[Problem]:
@@ -165,10 +94,8 @@ def _contents(slides: Sequence[Slide]) -> dict[str, str]:
 
 def _reachable(training: Sequence[SlideBags]) -> Iterator[tuple[str, bool]]:
     for alpha in read_yaml(shipped_files("sweeps")["alpha"])["grid"]["alpha"] if training else ():
-        yield (
-            alpha,
-            not TrainingBags.allocate(training, TrainSettings(alpha=alpha)).falls_short(alpha),
-        )
+        bags = TrainingBags.allocate(training, TrainSettings(alpha=alpha))
+        yield alpha, not bags.falls_short(alpha)
 
 
 def _as_warning(problem: Problem) -> Problem:

@@ -14,7 +14,7 @@ from pcmil.cohort.annotations.outlines import (
     read_shapes,
 )
 from pcmil.cohort.entry import AnnotationFile
-from pcmil.cohort.patterns import OUTLINE_EXTENSIONS
+from pcmil.cohort.patterns import OUTLINE_EXTENSIONS, without_extension
 from pcmil.errors import CohortError
 from pcmil.grid import Frame
 
@@ -62,6 +62,11 @@ def require_usable(files: Sequence[AnnotationFile], mapping: Mapping[str, str]) 
             raise CohortError(
                 f"{file.path} is QuPath's own format. In QuPath, use File > Export objects as "
                 "GeoJSON."
+            )
+        if without_extension(file.path.name) == file.path.name:
+            raise CohortError(
+                f"{file.path} is no annotation file. Give outlines (.geojson, .json, .xml, .ndpa) "
+                "or a mask (.tif, .png)."
             )
         if is_mask(file.path) and not (file.class_name or mapping):
             raise CohortError(
