@@ -17,6 +17,7 @@ from pcmil.slides.tiff_pages import opened_tiff
 
 # Other vendors' TIFFs overlap or pad their tiles.
 PLAIN_TIFF_VENDORS = ("aperio", "generic-tiff")
+MAX_TILE_PX = 8192
 
 _START_OF_IMAGE = b"\xff\xd8"
 # Aperio stores RGB without saying so in the stream. This Adobe marker tells the decoder.
@@ -49,6 +50,7 @@ def jpeg_level(
 def _holds_jpeg_tiles(page: tifffile.TiffPage, size: tuple[int, int]) -> bool:
     return (
         page.is_tiled
+        and max(page.tilewidth, page.tilelength) <= MAX_TILE_PX
         and page.shape == (size[1], size[0], 3)
         and page.compression == tifffile.COMPRESSION.JPEG
     )

@@ -85,6 +85,8 @@ def _with_openslide(path: Path, mpp: float | None, fast: bool) -> SlideImage:
 
     whole = {"x": 0, "y": 0, "width": size[0], "height": size[1]}
     left, top, width, height = (int(tags.get(f"bounds-{key}", whole[key])) for key in whole)
+    if min(width, height) < 1:
+        raise ValueError("its scanned area is empty")
     across, down = (tags.get(f"hamamatsu.{axis}OffsetFromSlideCentre") for axis in "XY")
     mpp = mpp or stated_mpp(path, float(tags.get("mpp-x", 0)), float(tags.get("mpp-y", 0)))
     offset = (float(across), float(down)) if across and down else None
