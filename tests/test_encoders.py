@@ -36,7 +36,7 @@ def cosines(a, b):
     return torch.cosine_similarity(torch.as_tensor(a).float(), torch.as_tensor(b).float()).numpy()
 
 
-@pytest.mark.parametrize(("height", "width"), [(1, 1), (7, 7), (14, 9), (28, 28)])
+@pytest.mark.parametrize(("height", "width"), [(1, 1), (7, 7), (14, 9), (28, 28), (40, 37)])
 def test_winograd_convolution_is_the_plain_convolution(height, width):
     torch.manual_seed(0)
     plain, images = nn.Conv2d(5, 6, 3, padding=1), torch.randn(3, 5, height, width)

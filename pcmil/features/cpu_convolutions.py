@@ -9,7 +9,9 @@ from torch.nn import functional
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 # With fewer channels the transforms cost what the multiplications save.
-MIN_WINOGRAD_CHANNELS = 128
+MIN_WINOGRAD_CHANNELS = 64
+# The transforms are bound by memory, so large maps go a few at a time to stay in the cache.
+PIXELS_AT_ONCE = 56 * 56
 
 # Winograd's F(4, 3), from interpolation at 0, ±1, ±2 and infinity.
 _INPUT = (
@@ -67,6 +69,11 @@ class WinogradConvolution(nn.Module):
         self.inverse = torch.kron(output, output)
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
+        at_once = max(PIXELS_AT_ONCE // math.prod(images.shape[2:]), 1)
+        parts = [self._convolve(part) for part in images.split(at_once)]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def _convolve(self, images: torch.Tensor) -> torch.Tensor:
         count, channels, height, width = images.shape
         rows, columns = math.ceil(height / 4), math.ceil(width / 4)
         margins = (0, 0, 1, 4 * columns - width + 1, 1, 4 * rows - height + 1)
