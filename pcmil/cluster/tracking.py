@@ -29,8 +29,8 @@ class Mirror:
             self._connect()
 
     def log_trial(self, trial: Trial) -> None:
-        record = self._folder.finished(trial)
-        if self._is_up and record and trial.id not in self._logged:
+        is_wanted = self._is_up and trial.id not in self._logged
+        if is_wanted and (record := self._folder.finished(trial)):
             with self._attempt():
                 self._log_trial(trial, record)
 
@@ -81,7 +81,7 @@ class Mirror:
         name = experiment_name()
         if found := self._client.get_experiment_by_name(name):
             return found.experiment_id
-        # Without this tag the UI opens on its pages for language models.
+        # Tells MLflow's UI that these are training runs, and no language model's traces.
         tags = {"mlflow.experimentKind": "custom_model_development"}
         return self._client.create_experiment(name, artifacts, tags)
 

@@ -29,7 +29,7 @@ def complete_run(
     track: bool = True,
 ) -> Results:
     with exclusive(folder.path):
-        experiment = prepare(folder.path.name, planned, cohort, store, folder)
+        experiment = prepare(planned, cohort, store, folder)
         trials = experiment.record.trials
         say(describe_counts(count_bags(experiment.slides)))
         for warning in experiment.record.warnings:

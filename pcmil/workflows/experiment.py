@@ -51,7 +51,7 @@ class Experiment:
 
 
 def prepare(
-    title: str, planned: Sequence[PlannedTrial], cohort: Cohort, store: Store, folder: RunFolder
+    planned: Sequence[PlannedTrial], cohort: Cohort, store: Store, folder: RunFolder
 ) -> Experiment:
     """Split, make the bags, refuse what cannot be trained on, and record the plan."""
     infos = require_shards(cohort.slides, store)
@@ -67,7 +67,7 @@ def prepare(
     data = fingerprint(store.recipe.fingerprint, shards, _digest(bags))
     trials = [_identified(trial, data) for trial in planned]
     record = RunRecord(
-        title=title,
+        title=folder.path.name,
         data=data,
         store=str(store.path),
         encoder=store.recipe.encoder,

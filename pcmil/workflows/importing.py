@@ -113,8 +113,11 @@ def _find(
 
 def _frame(slide: Slide) -> Frame:
     if slide.path and slide.path.exists():
-        with suppress(*([SlideError] if slide.mpp else [])):
+        try:
             return open_slide(slide.path, slide.mpp).frame
+        except SlideError:
+            if not slide.mpp:  # with it, the features can be placed without the slide
+                raise
     if not slide.mpp:
         raise SlideError(
             "Feature files do not hold a slide's µm/px, and the slide is not at hand. Give its "

@@ -70,10 +70,9 @@ class Results:
 
     @cached_property
     def _chosen_on(self) -> list[str]:
-        contexts = list(CONTEXTS)
-        for record in self.records.values():
-            contexts = scorable(from_stored(record.scores["val"]), contexts, "balanced_accuracy")
-        return contexts
+        """All trials are scored on the same bags, so any one of them tells."""
+        record = next(iter(self.records.values()))
+        return scorable(from_stored(record.scores["val"]), CONTEXTS, "balanced_accuracy")
 
     def _rank(self, trials: list[Trial]) -> tuple[float, float]:
         return rank([from_stored(self.records[t].scores["val"]) for t in trials], self._chosen_on)
