@@ -1,17 +1,15 @@
 """A backbone, behind the standardisation that it was trained with."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 import torch
 from torch import nn
 
-from pcmil.mil.backbones.abmil import ABMIL
-from pcmil.mil.backbones.base import Backbone, dropout
+from pcmil.mil.backbones.base import dropout
+from pcmil.mil.backbones.registry import backbone_class
 from pcmil.mil.regions import Bags
 from pcmil.mil.settings import TrainSettings
-
-BACKBONES: dict[str, Callable[[int, float], Backbone]] = {"abmil": ABMIL}
 
 
 class Network(nn.Module):
@@ -20,7 +18,7 @@ class Network(nn.Module):
 
     def __init__(self, width: int, settings: TrainSettings) -> None:
         super().__init__()
-        self.backbone = BACKBONES[settings.backbone](width, settings.dropout)
+        self.backbone = backbone_class(settings.backbone)(width, 1, settings.dropout)
         self.register_buffer("mean", torch.zeros(width))
         self.register_buffer("scale", torch.ones(()))
         self._input_dropout = settings.input_dropout
@@ -36,7 +34,7 @@ class Network(nn.Module):
         self.eval()
         groupings = [(torch.tensor(each.member), len(each)) for each in bags.values()]
         logits = self.backbone.score_bags(self._standardized(features), groupings)
-        return {context: each.numpy() for context, each in zip(bags, logits, strict=True)}
+        return {context: each.numpy()[:, 0] for context, each in zip(bags, logits, strict=True)}
 
     def _standardized(self, features: np.ndarray) -> torch.Tensor:
         values = torch.tensor(features, device=self.mean.device).float()

@@ -5,14 +5,13 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field, field_validator
 
 from pcmil.mil.alpha import SLIDE_ONLY, spell_alpha
+from pcmil.mil.backbones.registry import backbone_name
 from pcmil.mil.regions import RegionRule
-
-BackboneName = Literal["abmil"]
 
 
 class TrainSettings(RegionRule):
     alpha: Annotated[str, BeforeValidator(spell_alpha)] = SLIDE_ONLY
-    backbone: BackboneName = "abmil"
+    backbone: Annotated[str, BeforeValidator(backbone_name)] = "abmil"
     seed: int = Field(default=0, ge=0, lt=2**32)
     epochs: int = Field(default=20, ge=1, le=10_000)
     min_epochs: int = Field(default=10, ge=0)
@@ -25,7 +24,7 @@ class TrainSettings(RegionRule):
     balance: Literal["context", "pooled", "none"] = "context"
     standardize: bool = True
 
-    @field_validator("backbone", "balance", mode="before")
+    @field_validator("balance", mode="before")
     @classmethod
     def _any_case(cls, value: object) -> object:
         return value.strip().lower() if isinstance(value, str) else value

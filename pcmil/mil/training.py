@@ -83,7 +83,7 @@ def _train_on(
         features = bank[slide.slide.slide_id]
         if context != "slide":
             features = features[slide.bags[context].tiles_of(bags.bag[index])]
-        loss = binary_cross_entropy_with_logits(network(features)[0], target)
+        loss = binary_cross_entropy_with_logits(network(features)[0][0], target)
         loss.backward()
         optimizer.param_groups[0]["lr"] = rate
         optimizer.step()

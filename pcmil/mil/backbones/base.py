@@ -1,23 +1,36 @@
 """What every backbone provides, and the pieces that they share."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import nn
 
 
 class Backbone(nn.Module):
+    """Built as `cls(width, outputs, dropout_rate)`. Two classes have one output."""
+
+    needs_classes = False  # true if it cannot learn a survival time or a number
+
     def forward(self, features: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """One bag of (tiles, width) to its logit, and one attention value a tile."""
+        """One bag of (tiles, width) to its (outputs,) logits and its (tiles,) attention."""
         raise NotImplementedError
+
+    def training_loss(
+        self,
+        features: torch.Tensor,
+        bag_loss: Callable[[torch.Tensor], torch.Tensor],
+        label: int | None,
+    ) -> torch.Tensor:
+        """`bag_loss` takes the logits. `label` is the bag's class, where the task has classes."""
+        return bag_loss(self(features)[0])
 
     def score_bags(
         self, features: torch.Tensor, groupings: Sequence[tuple[torch.Tensor, int]]
     ) -> list[torch.Tensor]:
-        """The logits of a slide's bags. A grouping is each tile's bag (or -1) and the bag count."""
+        """(bags, outputs) for each grouping, which is each tile's bag (or -1) and a count > 0."""
         return [
-            torch.tensor([self(features[member == bag])[0] for bag in range(count)])
+            torch.stack([self(features[member == bag])[0] for bag in range(count)]).cpu()
             for member, count in groupings
         ]
 
