@@ -26,6 +26,7 @@ from pcmil.cohort.entry import AnnotationFile, Slide
 from pcmil.grid import Frame, Lattice, reading_order
 from pcmil.mil.bags import SlideTiles, make_bags
 from pcmil.mil.regions import RegionRule
+from pcmil.mil.tasks.binary import Binary
 from pcmil.settings import shipped_files
 from pcmil.slides.tiling import read_tiles
 from pcmil.workflows.extraction import choose_tiles
@@ -37,7 +38,7 @@ def bags_of(slide, frame, corners):
     lattice = Lattice(128, frame.mpp)
     annotations = read_annotations(slide.annotations, slide.classes, frame)
     coverage = tile_coverage(annotations, slide.annotations[0].path, corners, lattice.pitch)
-    return make_bags(SlideTiles(slide, lattice, corners, coverage), RegionRule()).bags
+    return make_bags(SlideTiles(slide, lattice, corners, coverage), RegionRule(), Binary()).bags
 
 
 def table(folder, source):

@@ -12,6 +12,7 @@ from pcmil.cohort.cohort import Cohort
 from pcmil.cohort.entry import Slide
 from pcmil.cohort.problems import refuse_errors
 from pcmil.errors import MOST_SHOWN, SettingsError, StoreError
+from pcmil.features.recipe import Recipe
 from pcmil.features.store import Store
 from pcmil.reports.console import warn
 from pcmil.storage import PathLike, local_path
@@ -23,13 +24,18 @@ if TYPE_CHECKING:
 
     from pcmil.mil.model import Model
     from pcmil.workflows.check import Findings
+    from pcmil.workflows.sweep_file import PlannedTrial
 
 
-def check(cohort: Cohort | PathLike, slides: bool = True) -> "Findings":
-    """Every problem of a cohort, in one pass. Print the result, or read its `problems`."""
+def check(cohort: Cohort | PathLike, slides: bool = True, **settings: Any) -> "Findings":
+    """Every problem of a cohort, in one pass. Print the result, or read its `problems`.
+
+    `settings` are training settings, such as `task`, where the defaults are not what you will use.
+    """
+    from pcmil.mil.settings import TrainSettings
     from pcmil.workflows.check import check_cohort
 
-    return check_cohort(cohort, slides)
+    return check_cohort(cohort, slides, TrainSettings.parse(settings, "check"))
 
 
 def extract(
@@ -106,7 +112,8 @@ def train(
     with ExitStack() as stack:
         folder = RunFolder(out or stack.enter_context(tempfile.TemporaryDirectory()))
         folder.require_ours()
-        complete_run(planned, cohort, store, folder, in_this_process, track=bool(out))
+        stores = _stores(planned, store)
+        complete_run(planned, cohort, stores, folder, in_this_process, track=bool(out))
         return Model.load(folder.best)
 
 
@@ -133,27 +140,47 @@ def sweep(
         raise SettingsError(f"`gpus_per_trial` is {gpus_per_trial}. Give a share from 0.01 to 1.")
     cohort, store, folder = Cohort.read(cohort), Store(store), RunFolder(out)
     folder.require_ours()
-    recipe, weights = resolve_recipe(ExtractOptions.parse(given, "sweep"), store)
-    if store.slide_ids and store.recipe != recipe:
-        raise StoreError(
-            f"{store.path} was made differently ({store.recipe.differences(recipe)}). Leave those "
-            "options out to use it as it is, or name another store."
-        )
+    options, stores = ExtractOptions.parse(given, "sweep"), _stores(planned, store)
+    if options != ExtractOptions() and all(each.path != store.path for each in stores.values()):
+        raise SettingsError(f"The extraction options are for {store.path}, which no trial uses.")
 
     def foresee(to_embed: Sequence[Slide]) -> None:
-        refuse_errors([*missing_files(to_embed), *training_problems(cohort.slides)])
+        refuse_errors(
+            [*missing_files(to_embed), *training_problems(cohort.slides, planned[0].settings)]
+        )
 
     with ExitStack() as session:
-        update_store(cohort.slides, store, recipe, weights, session, foresee)
+        for each in stores.values():
+            own = options if each.path == store.path else ExtractOptions()
+            update_store(cohort.slides, each, *_unchanged_recipe(own, each), session, foresee)
         runner = partial(on_ray_tune, gpus_per_trial=gpus_per_trial)
-        return complete_run(planned, cohort, store, folder, runner).table
+        return complete_run(planned, cohort, stores, folder, runner).table
 
 
 def report(out: PathLike, split: str = "test") -> str:
     """A run folder's tables, as text. `split` is `test` or `val`."""
+    from pcmil.workflows import summary
     from pcmil.workflows.results import Results
     from pcmil.workflows.run_folder import RunFolder
 
     if split not in ("val", "test"):
         raise SettingsError(f"`split` is {split!r}. Give val or test.")
-    return Results(RunFolder(out)).text(split)
+    return summary.text(Results(RunFolder(out)), split)
+
+
+def _stores(planned: Sequence["PlannedTrial"], default: Store) -> dict[str | None, Store]:
+    stores = {name: Store(name or default) for name in (t.settings.features for t in planned)}
+    for name, store in stores.items():
+        if name and store.path != default.path and not store.exists:
+            raise StoreError(f"`features` names {store.path}, which is no store. Extract it first.")
+    return stores
+
+
+def _unchanged_recipe(options: ExtractOptions, store: Store) -> tuple[Recipe, Path | None]:
+    recipe, weights = resolve_recipe(options, store)
+    if store.slide_ids and store.recipe != recipe:
+        raise StoreError(
+            f"{store.path} was made differently ({store.recipe.differences(recipe)}). Leave those "
+            "options out to use it as it is, or name another store."
+        )
+    return recipe, weights

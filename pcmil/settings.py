@@ -28,11 +28,11 @@ class Settings(pydantic.BaseModel):
 
     @classmethod
     def _keys_at(cls, place: Sequence[str | int]) -> list[str]:
-        """The keys of these settings, or of those in one of their lists."""
-        if not place:
-            return list(cls.model_fields)
-        (inner,) = get_args(cls.model_fields[str(place[0])].annotation)
-        return list(inner.model_fields)
+        """The keys of these settings, or of a list or an optional block of others within them."""
+        owner = cls
+        for key in (key for key in place if isinstance(key, str)):
+            owner = get_args(owner.model_fields[key].annotation)[0]
+        return list(owner.model_fields)
 
     @classmethod
     def _explain(cls, problem: Mapping[str, Any]) -> str:

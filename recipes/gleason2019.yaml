@@ -7,4 +7,4 @@ sources:
     annotations: "Maps{rater}_T/**/{slide_id}_classimg_nonconvex.png"
     label_from_annotations: true
     values: {dataset: Gleason2019, mpp: 0.25, patient_id: "Gleason2019-{array}"}
-    classes: {tumor: [3, 4, 5], normal: [1, 6]}
+    classes: {gleason3: 3, gleason4: 4, gleason5: 5, normal: [1, 6]}

@@ -117,28 +117,36 @@ def split_of(index):
     return ("train", "val", "train", "test")[index // 2 % 4]
 
 
-def planted_cohort(folder, slides=24, width=16, signal=2.5):
-    """A store and its cohort, without images. Odd slides hold a 1 mm square of shifted features.
+def featured_cohort(folder, rows, features, columns=8, store="store"):
+    """A cohort and its store, without images: a slide for each row and its (tiles, width) array."""
+    width, store = features[0].shape[1], Store(folder / store)
+    recipe = Recipe(encoder="planted", weights_sha256="0", pooling="mean", width=width, input_px=32)
+    store.adopt(recipe, None)
+    rows = [{"slide_id": f"s{index:03d}"} | row for index, row in enumerate(rows)]
+    for row, values in zip(rows, features, strict=True):
+        corners = 256 * np.stack(np.divmod(np.arange(len(values)), columns)[::-1], axis=1)
+        name, size = row["slide_id"], tuple(corners.max(axis=0) + 256)
+        source = SlideSource(
+            slide_id=name, sha256=name, mpp=0.5, mpp_given=False, size=size, bounds=None
+        )
+        store.write(Shard.of(recipe, source, corners, values.astype(np.float16)))
+    return write_cohort(folder / "cohort.csv", rows), store
+
+
+def planted_cohort(folder, slides=24, width=16, signal=2.5, store="store"):
+    """Odd slides hold a 1 mm square of shifted features.
 
     Each slide is 24 x 8 tiles, annotated throughout: three regions at 1 mm, two at 2 and one at 4.
     """
-    recipe = Recipe(encoder="planted", weights_sha256="0", pooling="mean", width=width, input_px=32)
-    store, rows = Store(folder / "store"), []
-    store.adopt(recipe, None)
-    corners = 256 * np.stack(np.meshgrid(np.arange(24), np.arange(8)), -1).reshape(-1, 2)
-    whole = shapely.box(0, 0, 6144, 2048)
+    rows, features, whole = [], [], shapely.box(0, 0, 6144, 2048)
     for index in range(slides):
         rng, name, is_cancer = np.random.default_rng(index), f"s{index:02d}", index % 2
-        features = rng.normal(5, 1, (len(corners), width))
+        features.append(rng.normal(5, 1, (24 * 8, width)))
         shapes = [("Normal", whole)]
         if is_cancer:
             region = rng.integers(3)
-            features[corners[:, 0] // 2048 == region, :4] += signal
+            features[-1][np.arange(24 * 8) % 24 // 8 == region, :4] += signal
             shapes.append(("Tumor", shapely.box(2048 * region, 0, 2048 * (region + 1), 2048)))
-        source = SlideSource(
-            slide_id=name, sha256=name, mpp=0.5, mpp_given=False, size=(6144, 2048), bounds=None
-        )
-        store.write(Shard.of(recipe, source, corners, features.astype(np.float16)))
         write_geojson(folder / f"{name}.geojson", *shapes)
         rows.append(
             {
@@ -150,7 +158,7 @@ def planted_cohort(folder, slides=24, width=16, signal=2.5):
                 "annotations": f"{name}.geojson",
             }
         )
-    return write_cohort(folder / "cohort.csv", rows), store
+    return featured_cohort(folder, rows, features, columns=24, store=store)
 
 
 def slide_cohort(folder, slides=8):

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from pcmil.grid import CONTEXTS
 from pcmil.mil.alpha import allocate, quotas, spell_alpha
 from pcmil.mil.sampling import TrainingBags
+from pcmil.mil.tasks.binary import Binary
 
 mixes = st.lists(st.integers(0, 100), min_size=3, max_size=3).map(
     lambda cuts: "/".join(map(str, np.diff([0, *sorted(cuts), 100])))
@@ -88,7 +89,7 @@ def test_allocation_is_stratified_by_label_and_varies_with_the_seed():
 def training_bags():
     context = np.array([0] * 10 + [3] * 20 + [2] * 3)
     label = np.array([0] * 4 + [1] * 6 + [0] * 18 + [1] * 2 + [0] * 3)
-    return TrainingBags([], [], np.arange(33), np.zeros(33), context, label)
+    return TrainingBags(Binary(), [], [], np.arange(33), np.zeros(33), context, label)
 
 
 @pytest.mark.parametrize(("balance", "size"), [("context", 15), ("pooled", 16), ("none", 33)])

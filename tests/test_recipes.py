@@ -72,6 +72,23 @@ def test_aggc22(recipe):
     assert Counter(splits("cohort.yaml").values()) == {"train": 4, "test": 1}
 
 
+def test_tcga_kirc(recipe):
+    people = {"B0-0001": (1, 300), "B0-0002": (0, 0), "CJ-0003": (0, "#N/A"), "CJ-0004": (0, 9)}
+    names = [f"TCGA-{person}-01Z-00-DX1.AB" for person in (*people, "CJ-0005")]
+    slides(*(f"id/{name}.svs" for name in names), "id/TCGA-B0-0001-11A-01-TS1.AB.svs")
+    table = [(f"TCGA-{person}", "KIRC", *outcome) for person, outcome in people.items()]
+    pd.DataFrame(table, columns=["bcr_patient_barcode", "type", "OS", "OS.time"]).to_excel(
+        "TCGA-CDR-SupplementalTableS1.xlsx", sheet_name="TCGA-CDR"
+    )
+    assert [
+        (s.patient_id, s.site, s.time, s.event) for s in pcmil.Cohort.read(recipe("tcga-kirc"))
+    ] == [
+        ("TCGA-B0-0001", "B0", "300", "1"),
+        ("TCGA-CJ-0004", "CJ", "9", "0"),
+    ]
+    assert pcmil.check("cohort.yaml", task="survival").ok
+
+
 def test_tcga_prad(recipe):
     kept = ["TCGA-EJ-5519-01Z-00-DX1.ab-12", "TCGA-EJ-5519-01Z-00-DX2.cd-34"]
     names = [*kept, "TCGA-EJ-5519-01A-01-TS1.ef", "TCGA-EJ-5520-11Z-00-DX1.gh"]

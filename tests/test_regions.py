@@ -7,6 +7,7 @@ from pcmil.cohort.entry import Slide
 from pcmil.grid import Lattice
 from pcmil.mil.bags import SlideTiles, make_bags
 from pcmil.mil.regions import RegionRule, Verdict, classify_tiles, judge_region, regional_bags
+from pcmil.mil.tasks.binary import Binary
 
 RULE, LATTICE = RegionRule(), Lattice(128, 0.5)
 
@@ -94,4 +95,7 @@ def test_bags_agree_with_a_region_by_region_count(seed, context):
 )
 def test_an_unannotated_slide_gives_regions_only_if_benign_and_asked(label, option, bags):
     tiles = SlideTiles(Slide("s", None, label, "p"), LATTICE, block(16, 8), None)
-    assert make_bags(tiles, RegionRule(benign_is_normal=option)).bags["1mm"].labels.tolist() == bags
+    assert (
+        make_bags(tiles, RegionRule(benign_is_normal=option), Binary()).bags["1mm"].labels.tolist()
+        == bags
+    )

@@ -42,7 +42,7 @@ def test_a_sweep_writes_prints_and_mirrors_the_table_then_extends(arguments, cli
     assert status == 0
     results = pd.read_csv("out/results.csv")
     assert " ".join(results.columns) == "trial alpha backbone seed split context metric value bags"
-    assert len(results) == 4 * 2 * 5 * 4
+    assert len(results) == 4 * 2 * 5 * 7
     accuracy = results.query("metric == 'balanced_accuracy' and context == 'mean'")
     values = 100 * accuracy.query("split == 'test' and alpha == '100/0/0/0'")["value"]
     assert printed.splitlines()[2].endswith(f"{values.mean():.1f} ± {values.std():.1f}")
@@ -70,6 +70,25 @@ def test_a_sweep_writes_prints_and_mirrors_the_table_then_extends(arguments, cli
     extended = pcmil.sweep(*arguments, "out", seed=[0, 1, 2])
     assert {path: path.stat().st_mtime_ns for path in written} == written
     assert extended["trial"].nunique() == len(runs_in("mlflow.db")[2]) == 6
+
+
+def test_stores_are_compared_across_folds_and_missing_weights_are_no_failure(arguments, cli):
+    cohort = planted_cohort(Path(), signal=3, width=8, store="better")[0]
+    text = (
+        "base: {epochs: 2, lr: 1e-3, folds: 2}\ntrials: [{name: pre, backbone: abmil-feather}, {}]"
+    )
+    stores = "features=store,better"
+    status, printed, said = cli("sweep", write_text("s.yaml", text), cohort, "store", "out", stores)
+    assert status == 0
+    assert said.index("Not run: pre on better.") < said.index("Training")
+    assert "Not run: pre on store." in printed
+    results = pd.read_csv("out/results.csv")
+    assert results.groupby(["features", "fold"])["trial"].nunique().tolist() == [1] * 4
+    assert pcmil.Model.load("out").recipe.width == 8
+    own = results.query("features == 'better' and split == 'test' and context == 'mean'")
+    mean = own.query("metric == 'balanced_accuracy'")["value"].mean()
+    assert f"on its own, the mean test Balanced accuracy is {100 * mean:.1f}." in printed
+    assert cli("sweep", "s.yaml", cohort, "store", "out", "features=absent")[0] == 1
 
 
 def test_a_trial_does_not_depend_on_what_ran_before_it(arguments):

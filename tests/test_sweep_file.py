@@ -28,6 +28,17 @@ def test_an_override_replaces_its_axis(alpha):
     assert points("alpha", alpha=alpha, seed="[3, 4]") == [("80/12/4/4", 3), ("80/12/4/4", 4)]
 
 
+def test_the_backbones_sweep_is_table_2_and_can_be_crossed_with_alpha():
+    table = plan_trials(find_sweep("backbones"), {"seed": 0})
+    assert [t.settings.is_slide_only for t in table] == [True] * 8 + [False] * 3
+    assert len({t.settings.backbone for t in table}) == 8
+    crossed = plan_trials(find_sweep("backbones"), {"seed": 0, "alpha": "slide-only,balanced"})
+    assert len(crossed) == 16
+    assert not any(t.name.startswith("PC-MIL") for t in crossed if t.settings.is_slide_only)
+    only = plan_trials(find_sweep("backbones"), {"seed": 0, "backbone": "wikg"})
+    assert only[0].name == "WiKG"
+
+
 def test_named_trials_are_crossed_with_the_grid():
     text = "base: {lr: 1e-3}\ntrials: [{name: a}, {name: b, lr: 0.01}]\ngrid: {seed: [0, 1]}"
     found = [

@@ -95,7 +95,8 @@ def test_early_stopping_keeps_the_best_epoch_and_waits_for_enough_updates(
     ]
     assert at_least <= len(curve) < at_least + 6
     assert record["best_epoch"] == 1 + curve.index(max(curve)) < len(curve)
-    assert record["scores"]["val"] == record["epochs"][record["best_epoch"] - 1]["val"]
+    saved = pcmil.Model.load("out").evaluate(*noise, "val")
+    assert saved.loc[0, "loss"] == pytest.approx(-max(curve)[1])
 
 
 def test_without_annotations_regions_are_missing_and_the_shortfall_is_said(planted, cli):
@@ -104,7 +105,7 @@ def test_without_annotations_regions_are_missing_and_the_shortfall_is_said(plant
     status, table, said = cli("train", cohort, store.path, "out", "alpha=balanced", "epochs=1")
     assert status == 0
     assert "Too few training slides have regional bags" in said
-    assert table.splitlines()[2].split()[2:] == ["n/a"] * 4
+    assert table.splitlines()[2].split()[2:] == ["n/a"] * 5
     assert "12/0/0/0" in table
     results = pd.read_csv("out/results.csv")
     assert (results["value"].isna() == (results["context"] != "slide")).all()

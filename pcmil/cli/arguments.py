@@ -24,7 +24,7 @@ MinTissue = Annotated[
     float | None, typer.Option(help="The share of a tile that must be tissue. Default: 0.25.")
 ]
 
-_POSITIONAL = ("sweep", "cohort", "store", "out")
+_POSITIONAL = ("sweep", "cohort", "store", "out", "slides")
 
 
 def parse_settings(pairs: list[str] | None) -> dict[str, str]:

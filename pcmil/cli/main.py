@@ -41,13 +41,12 @@ def demo(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path("pcmil-
 @app.command()
 def check(
     cohort: a.Cohort,
+    settings: a.Settings = None,
     slides: Annotated[bool, typer.Option(help="Open each slide and find its tissue.")] = True,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Report all that is wrong with a cohort, and what it would give, before any embedding."""
-    from pcmil.workflows.check import check_cohort
-
-    findings = check_cohort(cohort, slides)
+    findings = pcmil.check(cohort, slides, **a.parse_settings(settings))
     print(json.dumps(findings.as_dict()) if as_json else findings)
     raise typer.Exit(0 if findings.ok else 1)
 

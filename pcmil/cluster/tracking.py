@@ -16,6 +16,7 @@ from pcmil.cluster.mlflow_setup import configure_mlflow, experiment_name, tracki
 from pcmil.errors import reason_for
 from pcmil.reports.console import warn
 from pcmil.storage import fingerprint
+from pcmil.workflows import summary
 from pcmil.workflows.results import Results
 from pcmil.workflows.run_folder import TABLES, RunFolder, StoredScores, Trial, TrialRecord
 
@@ -105,17 +106,18 @@ class Mirror:
             points += [(name, value, number) for name, value in _named("epoch/val", epoch.val)]
         for context, counts in record.mix.items():
             points += [(f"train/{context}/{name}", count, 0) for name, count in counts.items()]
-        self._log(run, points, trial.settings.model_dump() | {"encoder": self._run.encoder})
+        self._log(run, points, trial.settings.model_dump() | self._encoder_of(trial))
         self._client.set_terminated(run)
         self._logged.add(trial.id)
 
     def _log_results(self, results: Results) -> None:
-        client, run, note = self._client, self._parent, results.markdown()
+        client, run, note = self._client, self._parent, summary.markdown(results)
         state = fingerprint([trial.id for trial in results.records], len(self._run.trials), note)
         if client.get_run(run).data.tags.get("pcmil.state") == state:
             return
         points = _final_points(results.records[results.winner])
-        self._log(run, points, {"encoder": self._run.encoder})
+        self._log(run, points, {})
+        client.set_tag(run, "encoder", self._encoder_of(results.winner)["encoder"])
         for path in sorted(self._folder.path.glob("*")):
             if path.name in ("run.json", *TABLES):
                 client.log_artifact(run, str(path))
@@ -126,6 +128,9 @@ class Mirror:
         is_whole = len(results.records) == len(self._run.trials)
         client.set_terminated(run, "FINISHED" if is_whole else "FAILED")
         client.set_tag(run, "pcmil.state", state)
+
+    def _encoder_of(self, trial: Trial) -> dict[str, str]:
+        return {"encoder": self._run.encoders[trial.settings.features or ""]}
 
     def _log(
         self, run: str, points: list[tuple[str, float, int]], params: Mapping[str, object]

@@ -8,16 +8,16 @@ from ray import tune
 
 from pcmil.cluster.session import nodes, worker_device
 from pcmil.errors import reason_for
-from pcmil.mil.feature_bank import FeatureBank
-from pcmil.workflows.experiment import Experiment, run_trial
+from pcmil.workflows.experiment import Experiment
 from pcmil.workflows.run_folder import Trial
+from pcmil.workflows.trial import Banks, run_trial
 
 RETRIES_AFTER_A_LOST_WORKER = 2
 
 
 def run_trials(
     experiment: Experiment,
-    bank: FeatureBank,
+    banks: Banks,
     trials: Sequence[Trial],
     gpus_per_trial: float,
     on_end: Callable[[Trial, str], None],
@@ -43,7 +43,8 @@ def run_trials(
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
     tune.Tuner(
         tune.with_resources(
-            tune.with_parameters(_train, experiment=experiment, bank=bank), {"cpu": 1, "gpu": gpus}
+            tune.with_parameters(_train, experiment=experiment, banks=banks, trials=by_id),
+            {"cpu": 1, "gpu": gpus},
         ),
         param_space={"trial": tune.grid_search(list(by_id))},
         tune_config=tune.TuneConfig(
@@ -59,10 +60,12 @@ def run_trials(
     ).fit()
 
 
-def _train(config: dict[str, str], experiment: Experiment, bank: FeatureBank) -> dict[str, Any]:
-    trial = next(trial for trial in experiment.record.trials if trial.id == config["trial"])
+def _train(
+    config: dict[str, str], experiment: Experiment, banks: Banks, trials: dict[str, Trial]
+) -> dict[str, Any]:
+    trial = trials[config["trial"]]
     try:
-        for _ in run_trial(experiment, bank, trial, worker_device(threads=1)):
+        for _ in run_trial(experiment, banks, trial, worker_device(threads=1)):
             pass
     except Exception as error:  # it would fail in the same way again, so it is not retried
         return {"failure": reason_for(error)}

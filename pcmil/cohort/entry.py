@@ -45,10 +45,15 @@ class Slide:
     annotations: tuple[AnnotationFile, ...] = ()
     tissue_mask: Path | None = None
     mpp: float | None = None
-    # Annotation class names, as `word` spells them, to tumor, normal, stroma, cutout or ignore.
+    # Annotation class names, as `word` spells them, to a key of a source's `classes`.
     classes: Mapping[str, str] = field(default_factory=dict, hash=False)
     # True where the label is to be read off annotations that mark all of the tumour.
     label_from_annotations: bool = False
+    site: str | None = None
+    # As the table has them. `follow_up` reads them.
+    time: str | None = None
+    event: str | None = None
+    censored: str | None = None
 
     @property
     def patient(self) -> str:
@@ -72,6 +77,12 @@ def patient_of(slide_id: str) -> str:
     """TCGA's, GTEx's and CAMELYON17's ids name the patient. Any other slide is its own patient."""
     barcode = _PATIENT_IN_BARCODE.match(slide_id)
     return barcode[0] if barcode else slide_id
+
+
+def site_of(slide_id: str) -> str | None:
+    """A TCGA barcode names the hospital that the tissue came from."""
+    barcode = re.match(r"(?i)TCGA-(\w\w)-", slide_id)
+    return barcode[1] if barcode else None
 
 
 def parse_split(cell: str) -> str | None:

@@ -19,9 +19,22 @@ Field = Literal[
     "annotations",
     "tissue_mask",
     "mpp",
+    "site",
+    "time",
+    "event",
+    "censored",
 ]
+Role = Literal["tumor", "gleason3", "gleason4", "gleason5", "normal", "stroma", "cutout", "ignore"]
 Texts = Annotated[list[str], BeforeValidator(lambda v: v if isinstance(v, list) else [v])]
 Conditions = dict[str, Texts]
+
+
+class PatientTable(Settings):
+    """A table with a row a patient, whose columns are added to each of that patient's slides."""
+
+    table: str
+    sheet: str | None = None
+    key: str | None = None  # the column of patient ids, if it has none of the usual names
 
 
 class Source(Settings):
@@ -29,20 +42,23 @@ class Source(Settings):
 
     table: str | None = None
     sheet: str | None = None
+    patients: PatientTable | None = None
     header: list[str] = []
     where: Conditions = {}
     exclude: Annotated[
         list[Conditions], BeforeValidator(lambda v: v if isinstance(v, list) else [v])
     ] = []
     columns: dict[Field, str] = {}
-    values: dict[Literal["slide_id", "label", "split", "patient_id", "dataset", "mpp"], str] = {}
+    values: dict[
+        Literal["slide_id", "label", "split", "patient_id", "dataset", "site", "mpp"], str
+    ] = {}
     slides: str | None = None
     annotations: str | None = None
     tissue_masks: str | None = None
     splits: str | None = None
     labels: dict[str, Texts] = {}
     label_from_annotations: bool = False
-    classes: dict[Literal["tumor", "normal", "stroma", "cutout", "ignore"], Texts] = {}
+    classes: dict[Role, Texts] = {}
 
     @model_validator(mode="after")
     def _is_consistent(self) -> "Source":

@@ -9,6 +9,7 @@ from typing import Any
 
 from pcmil.cohort import entry
 from pcmil.cohort.entry import AnnotationFile, Slide, unless_blank
+from pcmil.cohort.patient_table import Patients
 from pcmil.cohort.patterns import (
     OUTLINE_EXTENSIONS,
     FilePattern,
@@ -43,6 +44,10 @@ COLUMN_NAMES: dict[Field, tuple[str, ...]] = {
     "annotations": ("annotations", "annotation"),
     "tissue_mask": ("tissue_mask",),
     "mpp": ("mpp",),
+    "site": ("site", "centre", "center", "hospital"),
+    "time": ("time", "survival_time", "survival_days", "survival_months"),
+    "event": ("event",),
+    "censored": ("censored", "censorship"),
 }
 
 
@@ -85,6 +90,7 @@ class _SourceReader:
         self._labels, self._classes = _inverted(source.labels), _inverted(source.classes)
         self._splits = read_split_file(root / source.splits) if source.splits else None
         self._table = self._read_table() if source.table else self._list_slides()
+        self._patients = source.patients and Patients(source.patients, root, COLUMN_NAMES)
         self._columns = self._map_columns()
         known = {"slide_id", *self._table.columns} - {"class", "rater"}
         patterns = {"annotations": source.annotations, "tissue_masks": source.tissue_masks}
@@ -94,6 +100,9 @@ class _SourceReader:
 
     def rows(self) -> Iterator[tuple[str, Row]]:
         for number, row in self._table.rows:
+            if self._patients:
+                named = {**row, "slide_id": self.cell(row, "slide_id")}
+                row = self._patients.cells_of(self._patient_id(named)) | row
             if not _meets(row, self._source.where):
                 continue
             row = {**row, "slide_id": self.cell(row, "slide_id")}
@@ -113,14 +122,13 @@ class _SourceReader:
     def slide(self, row: Row) -> Slide:
         slide_id = entry.checked_id(row["slide_id"])
         cells = {**row, "slide_id": without_extension(slide_id)}
-        patient = self.cell(cells, "patient_id")
-        self._without_patient += "patient_id" in self._columns and not patient
+        self._without_patient += "patient_id" in self._columns and not self.cell(row, "patient_id")
         split = self._splits[cells["slide_id"]] if self._splits else self.cell(cells, "split")
         return Slide(
             slide_id=slide_id,
             path=self._slide_path(cells),
             label=self._label(self.cell(cells, "label")),
-            patient_id=patient or entry.patient_of(slide_id),
+            patient_id=self._patient_id(row),
             split=entry.parse_split(split),
             dataset=self.cell(cells, "dataset") or None,
             annotations=self._annotations(cells),
@@ -128,6 +136,10 @@ class _SourceReader:
             mpp=entry.parse_mpp(self.cell(cells, "mpp")),
             classes=self._classes,
             label_from_annotations=self._source.label_from_annotations,
+            site=unless_blank(self.cell(cells, "site")) or entry.site_of(slide_id),
+            time=unless_blank(self.cell(cells, "time")),
+            event=unless_blank(self.cell(cells, "event")),
+            censored=unless_blank(self.cell(cells, "censored")),
         )
 
     def omissions(self, slides: list[Slide]) -> Iterator[Problem]:
@@ -148,9 +160,16 @@ class _SourceReader:
         if slides and datasets <= entry.SPLIT_WORDS.keys() and not any(s.split for s in slides):
             message = f"The `dataset` column of {name} holds {listing(sorted(datasets))}."
             yield Problem(None, f"{message} Call it `split`; `dataset` is for the source or lab.")
+        if self._patients and (absent := self._patients.absent):
+            message = f"{self._patients.path.name} has no row for {listing(absent)}"
+            yield Problem(None, f"{message}, so their cells from it are empty.", "warning")
         if self._without_patient:
             message = f"{self._without_patient:,} rows of {name} have no patient id"
             yield Problem(None, f"{message}, so each is taken as another patient.", "warning")
+
+    def _patient_id(self, row: Row) -> str:
+        cells = {**row, "slide_id": without_extension(row["slide_id"])}
+        return self.cell(cells, "patient_id") or entry.patient_of(row["slide_id"])
 
     def _read_table(self) -> Table:
         source = self._source
@@ -169,7 +188,8 @@ class _SourceReader:
         return Table(self._root / pattern, columns, rows)
 
     def _map_columns(self) -> dict[Field, str]:
-        source, present = self._source, self._table.columns
+        source = self._source
+        present = self._table.columns + (self._patients.columns if self._patients else [])
         columns = {field: word(column) for field, column in source.columns.items()}
         for field, names in COLUMN_NAMES.items():
             found = [name for name in names if name in present and name not in columns.values()]

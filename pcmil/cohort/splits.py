@@ -30,20 +30,24 @@ def split_problems(slides: Sequence[Slide], files: Mapping[str, Hashable]) -> It
             yield Problem(group[0].slide_id, message)
 
 
-def assign_splits(slides: Sequence[Slide], earlier: Mapping[str, str]) -> list[Slide]:
-    """Complete the splits, by patient and stratified by label.
+def assign_splits(
+    slides: Sequence[Slide], earlier: Mapping[str, str], strata: Mapping[str, int] | None = None
+) -> list[Slide]:
+    """Complete the splits, by patient and stratified by `strata` (by slide) or else by cancer.
 
     The cohort's own splits come first, then `earlier`'s (by patient), so that adding slides never
     moves anyone. The rest go 80/10/10. If the cohort names a training split but no validation
     split, a ninth of its patients become one.
     """
+    strata = strata or {slide.slide_id: binary_label(slide.label) or 0 for slide in slides}
     given = {slide.patient: slide.split for slide in slides if slide.split}
     has_val = any(slide.split == "val" for slide in slides)
     held_out = {slide.patient for slide in slides if slide.split == "test"}
     trainers = [s for s in slides if s.patient in given and s.patient not in held_out]
     kept = {patient: split for patient, split in earlier.items() if split != "test"}
-    drawn = _draw([] if has_val else trainers, {"val": 1 / 9}, kept)
-    drawn |= _draw([s for s in slides if s.patient not in given], HELD_OUT_SHARES, earlier)
+    drawn = _draw([] if has_val else trainers, {"val": 1 / 9}, kept, strata)
+    unplaced = [slide for slide in slides if slide.patient not in given]
+    drawn |= _draw(unplaced, HELD_OUT_SHARES, earlier, strata)
     return [
         replace(slide, split=drawn.get(slide.patient) or slide.split or given[slide.patient])
         for slide in slides
@@ -51,14 +55,17 @@ def assign_splits(slides: Sequence[Slide], earlier: Mapping[str, str]) -> list[S
 
 
 def _draw(
-    slides: Sequence[Slide], shares: Mapping[str, float], earlier: Mapping[str, str]
+    slides: Sequence[Slide],
+    shares: Mapping[str, float],
+    earlier: Mapping[str, str],
+    stratum_of: Mapping[str, int],
 ) -> dict[str, str]:
     patients = defaultdict(list)
     for slide in slides:
         patients[slide.patient].append(slide)
     strata = defaultdict(list)
     for patient, own in patients.items():
-        strata[max(binary_label(slide.label) or 0 for slide in own)].append(patient)
+        strata[max(stratum_of[slide.slide_id] for slide in own)].append(patient)
     splits: dict[str, str] = {}
     for members in strata.values():
         settled = {patient: earlier[patient] for patient in members if patient in earlier}

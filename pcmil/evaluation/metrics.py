@@ -1,33 +1,68 @@
-"""The paper's metrics, from labels and logits. An undefined metric is NaN, never zero."""
+"""What every metric has in common. An undefined metric is NaN, never zero.
 
-import math
-from collections.abc import Mapping
+Each task's metrics take `weights` of shape (samples, bags) and give one value a sample, so that a
+plain score (one row of ones) and a bootstrap (a row of counts a resample) are the same code.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
-from sklearn.metrics import auc, roc_curve
-
-METRICS = ("balanced_accuracy", "specificity_at_98", "auc", "loss")
-TARGET_SENSITIVITY = 0.98
 
 Scores = dict[str, float]
+Sampled = dict[str, np.ndarray]
 
 
-def binary_metrics(labels: np.ndarray, logits: np.ndarray) -> Scores:
-    """Logits, since probabilities round to 0 or 1 and would tie."""
-    scores = dict.fromkeys(METRICS, math.nan)
-    cancer = labels.astype(bool)
-    if len(labels):
-        scores["loss"] = float(np.logaddexp(0, np.where(cancer, -logits, logits)).mean())
-    if cancer.any() and not cancer.all():
-        called = logits >= 0  # a probability of 0.5
-        false_alarms, sensitivity, _ = roc_curve(cancer, logits, drop_intermediate=False)
-        sensitive_enough = sensitivity >= TARGET_SENSITIVITY - 1e-12
-        scores["balanced_accuracy"] = float(called[cancer].mean() + (~called[~cancer]).mean()) / 2
-        scores["specificity_at_98"] = float(1 - false_alarms[sensitive_enough].min())
-        scores["auc"] = float(auc(false_alarms, sensitivity))
-    return scores
+@dataclass(frozen=True)
+class Metric:
+    title: str
+    is_share: bool = True  # shown in percent
+    higher_is_better: bool = True
 
 
-def mean_over_contexts(by_context: Mapping[str, Scores]) -> Scores:
+METRICS = {
+    "balanced_accuracy": Metric("Balanced accuracy"),
+    "specificity_at_98": Metric("Specificity at 98% sensitivity"),
+    "auc": Metric("AUC"),
+    "macro_f1": Metric("Macro F1"),
+    "sensitivity": Metric("Sensitivity"),
+    "specificity": Metric("Specificity"),
+    "quadratic_kappa": Metric("Quadratic kappa", is_share=False),
+    "c_index": Metric("C-index"),
+    "r2": Metric("R²", is_share=False),
+    "pearson": Metric("Pearson's r", is_share=False),
+    "spearman": Metric("Spearman's rho", is_share=False),
+    "mae": Metric("Mean absolute error", is_share=False, higher_is_better=False),
+    "rmse": Metric("Root mean squared error", is_share=False, higher_is_better=False),
+    "loss": Metric("Loss", is_share=False, higher_is_better=False),
+}
+
+
+def ratio(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
+    return top / np.where(bottom > 0, bottom, np.nan)
+
+
+def average(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    return ratio(weights @ values, weights.sum(axis=1))
+
+
+def running_total(weights: np.ndarray, order: np.ndarray) -> np.ndarray:
+    """Column `i` is the weight of the first `i` bags of `order`."""
+    total = np.zeros((len(weights), len(order) + 1))
+    np.cumsum(weights.take(order, axis=1), axis=1, out=total[:, 1:])
+    return total
+
+
+def weight_below(
+    values: np.ndarray, weights: np.ndarray, among: np.ndarray, points: np.ndarray
+) -> np.ndarray:
+    """For each point, the weight of the bags `among` (indices) below it. A tie counts half."""
+    order = among[np.argsort(values[among])]
+    total = running_total(weights, order)
+    left, right = (np.searchsorted(values[order], points, side) for side in ("left", "right"))
+    return (total.take(left, axis=1) + total.take(right, axis=1)) / 2
+
+
+def mean_over_contexts(by_context: Mapping[str, Scores], metrics: Sequence[str]) -> Scores:
     """Contexts weigh equally. If one is undefined, so is the mean."""
-    return {m: float(np.mean([scores[m] for scores in by_context.values()])) for m in METRICS}
+    return {m: float(np.mean([scores[m] for scores in by_context.values()])) for m in metrics}

@@ -4,23 +4,26 @@ import math
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
-from pcmil.evaluation.metrics import Scores
+from pcmil.evaluation.metrics import METRICS, Scores
+
+ByContext = Mapping[str, Scores]
 
 
-def scorable(by_context: Mapping[str, Scores], contexts: Sequence[str], metric: str) -> list[str]:
-    """Those of `contexts` where `metric` is defined, which depends on the labels alone."""
-    return [context for context in contexts if not math.isnan(by_context[context][metric])]
+def scorable(runs: Sequence[ByContext], contexts: Sequence[str], metric: str) -> list[str]:
+    """Those of `contexts` where every run has `metric`, which depends on the labels alone."""
+    return [c for c in contexts if not any(math.isnan(run[c][metric]) for run in runs)]
 
 
-def rank(runs: Sequence[Mapping[str, Scores]], contexts: Sequence[str]) -> tuple[float, float]:
-    """Larger is better: mean balanced accuracy over runs and contexts, then the lower loss.
+def mean_score(runs: Sequence[ByContext], contexts: Sequence[str], metric: str) -> float:
+    """Over runs and contexts, signed so that larger is better. -inf if it is nowhere defined."""
+    values = [run[context][metric] for context in scorable(runs, contexts, metric) for run in runs]
+    sign = 1 if METRICS[metric].higher_is_better else -1
+    return sign * fmean(values) if values else -math.inf
 
-    Accuracy is rounded so that the order of a sum cannot break a tie.
+
+def rank(runs: Sequence[ByContext], contexts: Sequence[str], metric: str) -> tuple[float, float]:
+    """Larger is better: the mean of `metric`, then the lower loss.
+
+    The first is rounded so that the order of a sum cannot break a tie.
     """
-
-    def mean(metric: str) -> float:
-        defined = [scorable(run, contexts, metric) for run in runs]
-        shared = [context for context in contexts if all(context in each for each in defined)]
-        return fmean(run[context][metric] for run in runs for context in shared) if shared else 0
-
-    return round(mean("balanced_accuracy"), 9), -mean("loss")
+    return round(mean_score(runs, contexts, metric), 9), mean_score(runs, contexts, "loss")

@@ -60,18 +60,19 @@ def allocate(
     """One context for each slide, among those in which it has a bag.
 
     The finest context draws first, from each label in proportion. What a label cannot supply the
-    other makes up, and what neither can stays at slide level.
+    others make up, and what none can stays at slide level.
     """
     rng = np.random.default_rng(seed)
     order = rng.permutation(len(labels)).tolist()
     wanted, contexts = quotas(alpha, len(labels)), ["slide"] * len(labels)
-    sizes = [list(labels).count(label) for label in (0, 1)]
+    kinds = range(max([1, *labels]) + 1)
+    sizes = [list(labels).count(label) for label in kinds]
     for context in reversed(CONTEXTS[1:]):
         free = [i for i in order if contexts[i] == "slide" and context in eligible[i]]
-        shares = largest_remainder(sizes, wanted[context], rng.permutation(2).tolist())
-        by_label = [[i for i in free if labels[i] == label] for label in (0, 1)]
-        fair = by_label[0][: shares[0]] + by_label[1][: shares[1]]
-        spare = by_label[0][shares[0] :] + by_label[1][shares[1] :]
+        shares = largest_remainder(sizes, wanted[context], rng.permutation(len(kinds)).tolist())
+        by_label = [[i for i in free if labels[i] == label] for label in kinds]
+        fair = [i for label in kinds for i in by_label[label][: shares[label]]]
+        spare = [i for label in kinds for i in by_label[label][shares[label] :]]
         for index in (fair + spare)[: wanted[context]]:
             contexts[index] = context
     return contexts

@@ -3,9 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
+from pcmil.cohort.annotations.classes import CLASSES, PATTERNS
 from pcmil.cohort.annotations.coverage import (
     is_mask,
     read_annotations,
@@ -13,7 +15,8 @@ from pcmil.cohort.annotations.coverage import (
     tile_coverage,
 )
 from pcmil.cohort.entry import Slide
-from pcmil.cohort.labels import binary_label, label_problems
+from pcmil.cohort.grades import grade_name
+from pcmil.cohort.labels import binary_label
 from pcmil.cohort.problems import Problem, refuse_errors
 from pcmil.errors import CohortError, StoreError, listing
 from pcmil.features.freshness import fresh_shards
@@ -29,7 +32,11 @@ from pcmil.mil.regions import (
     regional_bags,
     whole_slide,
 )
+from pcmil.mil.tasks.base import Task
+from pcmil.mil.tasks.grading import Grading
 from pcmil.storage import fingerprint, stamp, writing
+
+T = TypeVar("T", bound=Task)
 
 
 @dataclass(frozen=True)
@@ -39,7 +46,13 @@ class SlideTiles:
     slide: Slide
     lattice: Lattice
     corners: np.ndarray
-    coverage: np.ndarray | None  # (tiles, classes); None without annotations
+    # (tiles, CLASSES), and then PATTERNS if they were asked for. None without annotations.
+    coverage: np.ndarray | None
+
+    def tumor_and_patterns(self) -> tuple[np.ndarray, np.ndarray]:
+        unmarked = np.zeros((len(self.corners), len(CLASSES) + len(PATTERNS)))
+        shares = unmarked if self.coverage is None else self.coverage
+        return shares[:, 0], shares[:, len(CLASSES) :]
 
     def with_label(self) -> "SlideTiles":
         if not self.slide.label_from_annotations:
@@ -53,25 +66,48 @@ class SlideTiles:
 @dataclass(frozen=True)
 class SlideBags:
     slide: Slide
-    label: int
     bags: dict[str, Bags]  # by context
 
+    @property
+    def label(self) -> float:
+        return self.bags["slide"].labels[0].item()
 
-def make_bags(tiles: SlideTiles, rule: RegionRule) -> SlideBags:
-    count, label = len(tiles.corners), int(binary_label(tiles.slide.label) == 1)
-    bags = {"slide": whole_slide(count, label)}
+
+def make_bags(tiles: SlideTiles, rule: RegionRule, task: Task) -> SlideBags:
+    count = len(tiles.corners)
+    bags = {"slide": whole_slide(count, task.label(tiles.slide))}
     classes = np.full(count, UNANNOTATED)
     if tiles.coverage is not None:
-        classes = classify_tiles(tiles.coverage, rule)
-    if rule.benign_is_normal and label == 0:
+        classes = classify_tiles(tiles.coverage[:, : len(CLASSES)], rule)
+    if rule.benign_is_normal and _is_benign(tiles.slide):
         classes[classes == UNANNOTATED] = 1
-    for context in REGION_UM:
-        bags[context] = (
-            regional_bags(tiles.corners, classes, tiles.lattice, context, rule)
-            if (classes != UNANNOTATED).any()
-            else no_bags(count)
+    for context in (context for context in REGION_UM if context in task.contexts):
+        if (classes == UNANNOTATED).all():
+            bags[context] = no_bags(count)
+            continue
+        bags[context] = regional_bags(tiles.corners, classes, tiles.lattice, context, rule)
+        if isinstance(task, Grading):
+            bags[context] = task.graded(bags[context], *tiles.tumor_and_patterns())
+    return SlideBags(tiles.slide, bags)
+
+
+def with_or_without_regions(task: T, slides: Sequence[SlideTiles], problems: list[Problem]) -> T:
+    """Grading has no regions unless annotations name patterns, since all would be benign."""
+    if not isinstance(task, Grading):
+        return task
+    if not any(each.tumor_and_patterns()[1].any() for each in slides):
+        return task.model_copy(update={"scale": None})
+    if task.scale is None:
+        message = (
+            "Annotations name Gleason patterns, but the labels do not say what scale they are on, "
+            "so regions have no grade. Set `grade_scale` to pattern, score, sum or isup."
         )
-    return SlideBags(tiles.slide, label, bags)
+        problems.append(Problem(None, message, "warning"))
+    return task
+
+
+def _is_benign(slide: Slide) -> bool:
+    return binary_label(grade_name(slide.label or "")) == 0
 
 
 def require_shards(slides: Sequence[Slide], store: Store) -> dict[str, ShardInfo]:
@@ -86,10 +122,14 @@ def require_shards(slides: Sequence[Slide], store: Store) -> dict[str, ShardInfo
 
 
 def read_tiles(
-    slides: Sequence[Slide], store: Store, infos: Mapping[str, ShardInfo], cache: Path | None = None
+    slides: Sequence[Slide],
+    store: Store,
+    infos: Mapping[str, ShardInfo],
+    task: Task,
+    cache: Path | None = None,
 ) -> tuple[list[SlideTiles], list[str]]:
     """The slides that have tissue, in order of id, and warnings. `cache` keeps what masks gave."""
-    found, problems = [], label_problems(slides)
+    found, problems = [], task.problems(slides)
     for slide in sorted(slides, key=lambda slide: slide.slide_id):
         info = infos[slide.slide_id]
         if not info.tiles:
@@ -97,7 +137,9 @@ def read_tiles(
             continue
         corners = read_corners(store.shard_path(slide.slide_id))
         try:
-            coverage = _coverage(slide, info, corners, cache) if slide.annotations else None
+            coverage = None
+            if slide.annotations and task.has_regions:
+                coverage = _coverage(slide, info, corners, isinstance(task, Grading), cache)
             found.append(SlideTiles(slide, info.lattice, corners, coverage).with_label())
         except CohortError as error:
             problems.append(Problem(slide.slide_id, str(error)))
@@ -109,23 +151,25 @@ def contradictions(slides: Sequence[SlideTiles]) -> list[Problem]:
         tiles.slide.slide_id
         for tiles in slides
         if tiles.coverage is not None
-        and binary_label(tiles.slide.label) == 0
+        and _is_benign(tiles.slide)
         and tiles.coverage[:, 0].sum() >= 1
     ]
     message = f"Labelled benign, yet with tumour annotated: {listing(names)}. Check both."
     return [Problem(None, message, "warning")] if names else []
 
 
-def _coverage(slide: Slide, info: ShardInfo, corners: np.ndarray, cache: Path | None) -> np.ndarray:
+def _coverage(
+    slide: Slide, info: ShardInfo, corners: np.ndarray, graded: bool, cache: Path | None
+) -> np.ndarray:
     files, saved = slide.annotations, None
     require_usable(files, slide.classes)
     if cache and is_mask(files[0].path):
-        inputs = (repr(files), dict(slide.classes), info.model_dump())
+        inputs = (repr(files), dict(slide.classes), info.model_dump(), graded)
         saved = cache / f"{fingerprint(inputs, stamp([file.path for file in files]))}.npy"
         if saved.exists():
             return np.load(saved)
     annotations = read_annotations(files, slide.classes, info.slide.frame)
-    coverage = tile_coverage(annotations, files[0].path, corners, info.lattice.pitch)
+    coverage = tile_coverage(annotations, files[0].path, corners, info.lattice.pitch, graded)
     if saved:
         with writing(saved) as file:
             np.save(file, coverage)

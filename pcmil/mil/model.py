@@ -17,6 +17,8 @@ from pcmil.mil.model_files import FORMAT, RECORD_FILE, WEIGHTS_FILE, read_model_
 from pcmil.mil.network import Network
 from pcmil.mil.scoring import score
 from pcmil.mil.settings import TrainSettings
+from pcmil.mil.tasks.base import Task
+from pcmil.mil.tasks.registry import TASKS
 from pcmil.storage import (
     PathLike,
     fingerprint,
@@ -36,6 +38,7 @@ def marks_of(slide: Slide, identity: str) -> tuple[str, str]:
 class Model:
     network: Network
     settings: TrainSettings
+    task: Task
     recipe: Recipe
     epoch: int
     seen: dict[str, list[str]]  # for train and val, the `marks_of` its slides
@@ -52,6 +55,7 @@ class Model:
             "format": FORMAT,
             "weights_sha256": sha256_of([folder / WEIGHTS_FILE]),
             "settings": self.settings.model_dump(),
+            "task": self.task.model_dump(),
             "recipe": self.recipe.model_dump(),
             "epoch": self.epoch,
             "seen": self.seen,
@@ -64,19 +68,26 @@ class Model:
         folder = local_path(folder)
         folder = folder / "best" if (folder / "best").is_dir() else folder
         record = read_model_record(folder)
-        settings, recipe = TrainSettings(**record["settings"]), Recipe(**record["recipe"])
+        settings = TrainSettings.parse(record["settings"], str(folder / RECORD_FILE))
+        recipe = Recipe(**record["recipe"])
+        task = TASKS[settings.task](**record["task"])
         with torch.device("meta"):
-            network = Network(recipe.width, settings)
+            network = Network(recipe.width, task.outputs, settings)
         network.load_state_dict(
             safetensors.torch.load((folder / WEIGHTS_FILE).read_bytes()), assign=True
         )
-        return cls(network.eval(), settings, recipe, record["epoch"], record["seen"])
+        return cls(network.eval(), settings, task, recipe, record["epoch"], record["seen"])
 
     def evaluate(
-        self, cohort: Cohort | PathLike, store: Store | PathLike, split: str = "test"
+        self,
+        cohort: Cohort | PathLike,
+        store: Store | PathLike,
+        split: str = "test",
+        by_patient: bool = False,
     ) -> pd.DataFrame:
         """One row a context, and one for their mean. An undefined metric is NaN.
 
+        `by_patient` adds the row `patient`, in which each patient's slides give one prediction.
         Where the cohort names no split, a file has the one it had in training, or else `test`.
         """
         store, wanted = Store(store), parse_split(split)
@@ -102,12 +113,13 @@ class Model:
                 "the same patients, so they cannot test it. Remove them; or, if they are other "
                 "people, give them other patient ids."
             )
-        tiles, notes = read_tiles(slides, store, infos)
+        tiles, notes = read_tiles(slides, store, infos, self.task)
         for note in notes:
             warnings.warn(note, stacklevel=2)
-        bags = [make_bags(each, self.settings.rule) for each in tiles]
-        metrics = score(self.network, bags, lambda name: store.read(name).features).metrics()
-        return pd.DataFrame([{"context": context, **row} for context, row in metrics.items()])
+        bags = [make_bags(each, self.settings, self.task) for each in tiles]
+        predictions = score(self.network, self.task, bags, lambda name: store.read(name).features)
+        scores = predictions.scores(by_patient)
+        return pd.DataFrame([{"context": context, **row} for context, row in scores.items()])
 
 
 def _split(slide: Slide, in_training: str | None) -> str:

@@ -1,6 +1,6 @@
 """A backbone, behind the standardisation that it was trained with."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
@@ -16,26 +16,34 @@ class Network(nn.Module):
     mean: torch.Tensor
     scale: torch.Tensor
 
-    def __init__(self, width: int, settings: TrainSettings) -> None:
+    def __init__(self, width: int, outputs: int, settings: TrainSettings) -> None:
         super().__init__()
-        self.backbone = backbone_class(settings.backbone)(width, 1, settings.dropout)
+        self.backbone = backbone_class(settings.backbone)(width, outputs, settings.dropout)
         self.register_buffer("mean", torch.zeros(width))
         self.register_buffer("scale", torch.ones(()))
-        self._input_dropout = settings.input_dropout
+        self._outputs, self._input_dropout = outputs, settings.input_dropout
 
     def forward(self, features: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
-        """One bag's stored features to its logit, and one attention value a tile."""
-        inputs = dropout(self._standardized(features), self._input_dropout, self.training)
-        return self.backbone(inputs)
+        """One bag's stored features to its logits, and one attention value a tile."""
+        return self.backbone(self._inputs(features))
+
+    def training_loss(
+        self,
+        features: np.ndarray,
+        bag_loss: Callable[[torch.Tensor], torch.Tensor],
+        label: int | None,
+    ) -> torch.Tensor:
+        return self.backbone.training_loss(self._inputs(features), bag_loss, label)
 
     @torch.inference_mode()
     def score_slide(self, features: np.ndarray, bags: Mapping[str, Bags]) -> dict[str, np.ndarray]:
-        """The logit of every bag of one slide, by context."""
+        """The (bags, outputs) logits of one slide, by context."""
         self.eval()
-        groupings = [(torch.tensor(each.member), len(each)) for each in bags.values()]
-        logits = self.backbone.score_bags(self._standardized(features), groupings)
-        return {context: each.numpy()[:, 0] for context, each in zip(bags, logits, strict=True)}
+        found = {c: (torch.tensor(each.member), len(each)) for c, each in bags.items() if len(each)}
+        logits = self.backbone.score_bags(self._inputs(features), list(found.values()))
+        scored = {c: each.double().numpy() for c, each in zip(found, logits, strict=True)}
+        return {context: scored.get(context, np.empty((0, self._outputs))) for context in bags}
 
-    def _standardized(self, features: np.ndarray) -> torch.Tensor:
+    def _inputs(self, features: np.ndarray) -> torch.Tensor:
         values = torch.tensor(features, device=self.mean.device).float()
-        return values.sub_(self.mean).div_(self.scale)
+        return dropout(values.sub_(self.mean).div_(self.scale), self._input_dropout, self.training)

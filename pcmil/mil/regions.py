@@ -2,11 +2,12 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 
 import numpy as np
-from pydantic import Field, field_validator
+from pydantic import Field
 
 from pcmil.grid import PAPER_TILE_UM, Lattice
 from pcmil.settings import Settings
@@ -20,11 +21,6 @@ class RegionRule(Settings):
     min_coverage: float = Field(default=0.5, gt=0, le=1)
     min_tumor_coverage: float | None = Field(default=None, gt=0, le=1)
     benign_is_normal: bool = False
-
-    @field_validator("min_tumor_coverage", mode="before")
-    @classmethod
-    def _may_be_off(cls, value: object) -> object:
-        return None if str(value).lower() in ("none", "null", "off", "") else value
 
     def tiles_needed(self, lattice: Lattice) -> int:
         """The nearest whole number, so that a tile of 127.7 µm counts like the paper's."""
@@ -44,7 +40,7 @@ class Bags:
     """The bags of one slide in one context. They index its tiles and never copy them."""
 
     member: np.ndarray  # for each tile, its bag's number, or -1
-    labels: np.ndarray  # for each bag, 1 if it is cancer
+    labels: np.ndarray  # for each bag, as its task reads it
     regions: np.ndarray  # for each bag, its region's (column, row)
     dropped: Counter[str]  # annotated regions that became no bag, by reason
 
@@ -54,8 +50,19 @@ class Bags:
     def tiles_of(self, bag: int) -> np.ndarray:
         return np.flatnonzero(self.member == bag)
 
+    def relabelled(self, labels: Sequence[int | str]) -> "Bags":
+        """A bag whose new label is text is dropped for that reason."""
+        kept = np.array([not isinstance(label, str) for label in labels], bool)
+        numbers = np.append(np.where(kept, kept.cumsum() - 1, -1), -1).astype(np.int32)
+        return Bags(
+            numbers[self.member],
+            np.array([label for label in labels if not isinstance(label, str)], int),
+            self.regions[kept],
+            self.dropped + Counter(label for label in labels if isinstance(label, str)),
+        )
 
-def whole_slide(tiles: int, label: int) -> Bags:
+
+def whole_slide(tiles: int, label: float) -> Bags:
     return Bags(
         np.broadcast_to(np.int32(0), tiles), np.array([label]), np.zeros((1, 2), int), Counter()
     )

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 import numpy as np
 
@@ -10,12 +11,15 @@ from pcmil.grid import CONTEXTS
 from pcmil.mil.alpha import allocate, quotas
 from pcmil.mil.bags import SlideBags
 from pcmil.mil.settings import TrainSettings
+from pcmil.mil.tasks.base import Task
+from pcmil.mil.tasks.binary import Binary
 
 
 @dataclass(frozen=True)
 class TrainingBags:
     """One entry of each array for each bag."""
 
+    task: Task  # fitted to these slides
     slides: Sequence[SlideBags]
     slide_contexts: list[str]
     slide: np.ndarray
@@ -24,29 +28,39 @@ class TrainingBags:
     label: np.ndarray
 
     @classmethod
-    def allocate(cls, slides: Sequence[SlideBags], settings: TrainSettings) -> "TrainingBags":
-        eligible = [[context for context in CONTEXTS if len(s.bags[context])] for s in slides]
-        contexts = allocate([s.label for s in slides], eligible, settings.alpha, settings.seed)
+    def allocate(
+        cls, slides: Sequence[SlideBags], task: Task, settings: TrainSettings
+    ) -> "TrainingBags":
+        eligible = [[context for context, bags in s.bags.items() if len(bags)] for s in slides]
+        labels = np.array([each.label for each in slides])
+        contexts = allocate(task.strata(labels).tolist(), eligible, settings.alpha, settings.seed)
         entries = [
             (index, bag, CONTEXTS.index(context), label)
             for index, context in enumerate(contexts)
             for bag, label in enumerate(slides[index].bags[context].labels.tolist())
         ]
-        return cls(slides, contexts, *np.array(entries).T)
+        return cls(
+            task.fitted(labels), slides, contexts, *map(np.array, zip(*entries, strict=True))
+        )
 
     @property
     def contexts(self) -> list[str]:
-        return [context for context in CONTEXTS if context in self.slide_contexts]
+        """Those of the task that are trained on."""
+        return [c for c in self.task.contexts if c in self.slide_contexts or c == "patient"]
 
     def draw(self, balance: str, rng: np.random.Generator) -> np.ndarray:
-        """One epoch's bags, shuffled, with a fresh undersample of the larger class."""
+        """One epoch's bags, shuffled, with as many of each class as of any other."""
+        if balance == "none" or not self.task.classes:
+            return rng.permutation(len(self.label))
         groups = self.context if balance == "context" else np.zeros_like(self.context)
         drawn = []
         for group in np.unique(groups):
-            classes = [np.flatnonzero((groups == group) & (self.label == y)) for y in (0, 1)]
-            # A group that holds one class keeps all of its bags.
-            most = min(map(len, classes)) if balance != "none" else 0
-            drawn += [rng.permutation(members)[: most or None] for members in classes]
+            own = groups == group
+            classes = [np.flatnonzero(own & (self.label == y)) for y in np.unique(self.label[own])]
+            sizes = list(map(len, classes))
+            # The paper undersamples. Among many classes, one rare class would leave too few bags.
+            size = min(sizes) if len(self.task.classes) == 2 else round(fmean(sizes))
+            drawn += [np.resize(rng.permutation(members), size) for members in classes]
         return rng.permutation(np.concatenate(drawn))
 
     def falls_short(self, alpha: str) -> bool:
@@ -54,14 +68,16 @@ class TrainingBags:
         return self.slide_contexts.count("slide") > quotas(alpha, len(self.slides))["slide"]
 
     def mix(self, alpha: str) -> dict[str, dict[str, int]]:
-        """For each context, the slides that α asked for and got, and their bags of each class."""
+        """For each context, the slides that α asked for and got, and the bags they gave."""
         asked, got = quotas(alpha, len(self.slides)), Counter(self.slide_contexts)
         return {
             context: {
                 "slides_requested": asked[context],
                 "slides": got[context],
-                "non_cancer_bags": int(((self.context == index) & (self.label == 0)).sum()),
-                "cancer_bags": int(((self.context == index) & (self.label == 1)).sum()),
+                "bags": len(labels),
+                "classes": len(set(labels.tolist())) if self.task.classes else 0,
             }
-            for index, context in enumerate(CONTEXTS)
+            | ({"cancer_bags": int(labels.sum())} if isinstance(self.task, Binary) else {})
+            for index, context in enumerate(self.slides[0].bags)
+            for labels in [self.label[self.context == index]]
         }

@@ -1,23 +1,32 @@
 """Training, as a generator of epochs."""
 
 import copy
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
-from torch.nn.functional import binary_cross_entropy_with_logits
 
 from pcmil.evaluation.metrics import Scores
 from pcmil.evaluation.selection import rank
 from pcmil.mil.bags import SlideBags
 from pcmil.mil.feature_bank import FeatureBank
 from pcmil.mil.network import Network
+from pcmil.mil.predictions import Predictions
 from pcmil.mil.sampling import TrainingBags
 from pcmil.mil.scoring import score
 from pcmil.mil.settings import TrainSettings
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    number: int
+    network: Network
+    validation: Predictions
+    standing: tuple[float, float]
 
 
 @dataclass(frozen=True)
@@ -25,8 +34,7 @@ class Epoch:
     number: int  # from 1
     train_loss: float
     validation: dict[str, Scores]
-    best_number: int
-    best: Network
+    best: Checkpoint
 
 
 def train_epochs(
@@ -35,61 +43,94 @@ def train_epochs(
     bank: FeatureBank,
     settings: TrainSettings,
     device: str,
+    pretrained: Path | None = None,
 ) -> Iterator[Epoch]:
     """Yield after each epoch, until early stopping or the last. No test slide comes in here."""
-    with _seeded(settings.seed, 0, device):
-        network = Network(bank.width, settings)
-    if settings.standardize:
-        network.mean.copy_(torch.tensor(bank.mean))
-        network.scale.fill_(bank.sd)
-    network.to(device)
+    network = _untrained(bags, bank, settings, pretrained).to(device)
     optimizer = torch.optim.AdamW(
         network.parameters(), settings.lr, weight_decay=settings.weight_decay, fused=True
     )
-    best, best_number, best_rank, updates = network, 0, (-math.inf, -math.inf), 0
+    best, updates = None, 0
     for number in range(1, settings.epochs + 1):
         with _seeded(settings.seed, number, device) as rng:
             drawn = bags.draw(settings.balance, rng)
-            progress = (number - 1 + np.arange(len(drawn)) / len(drawn)) / settings.epochs
-            rates = settings.lr * (1 + np.cos(np.pi * progress)) / 2
-            loss = _train_on(network, optimizer, bags, drawn, rates, bank)
-        updates += len(drawn)
-        metrics = score(network, validation, bank.__getitem__).metrics()
+            batches = np.split(drawn, range(settings.accumulate, len(drawn), settings.accumulate))
+            rates = learning_rates(settings, number, len(batches))
+            loss = _train_on(network, optimizer, bags, batches, rates, bank, settings.clip_norm)
+        updates += len(batches)
+        predictions = score(network, bags.task, validation, bank.__getitem__)
+        scores = predictions.scores(patients=False)
         # Only the contexts that were trained on, so a slide-only model sees no region's label.
-        standing = rank([metrics], bags.contexts)
+        standing = rank([scores], bags.contexts, settings.metric)
         # With no validation bag in any of them, the last epoch stands.
-        if standing > best_rank or not any(metrics[context]["bags"] for context in bags.contexts):
-            best, best_number, best_rank = copy.deepcopy(network), number, standing
-        yield Epoch(number, loss, metrics, best_number, best)
+        if (
+            not best
+            or standing > best.standing
+            or not any(scores[c]["bags"] for c in bags.contexts)
+        ):
+            best = Checkpoint(number, copy.deepcopy(network), predictions, standing)
+        yield Epoch(number, loss, scores, best)
         may_stop = number >= settings.min_epochs and updates >= settings.min_updates
-        if may_stop and number - best_number >= settings.patience:
+        if may_stop and number - best.number >= settings.patience:
             return
+
+
+def learning_rates(settings: TrainSettings, epoch: int, updates: int) -> np.ndarray:
+    """For each update of an epoch: a linear warm-up, then a cosine to 0."""
+    progress = (epoch - 1 + np.arange(updates + 1) / updates) / settings.epochs
+    rising = progress[1:] / settings.warmup if settings.warmup else 1
+    falling = (progress[:-1] - settings.warmup).clip(0) / (1 - settings.warmup)
+    return settings.lr * np.minimum(rising, (1 + np.cos(np.pi * falling)) / 2)
+
+
+def _untrained(
+    bags: TrainingBags, bank: FeatureBank, settings: TrainSettings, pretrained: Path | None
+) -> Network:
+    with _seeded(settings.seed, 0, "cpu"):
+        network = Network(bank.width, bags.task.outputs, settings)
+    if pretrained:  # they were learnt on features as the encoder gives them
+        from pcmil.mil.backbones.feather import start_from_feather
+
+        start_from_feather(network.backbone, pretrained)
+    elif settings.standardize:
+        mean, sd = bank.statistics([each.slide.slide_id for each in bags.slides])
+        network.mean.copy_(torch.tensor(mean))
+        network.scale.fill_(sd)
+    return network
 
 
 def _train_on(
     network: Network,
     optimizer: torch.optim.Optimizer,
     bags: TrainingBags,
-    drawn: np.ndarray,
+    batches: Sequence[np.ndarray],
     rates: np.ndarray,
     bank: FeatureBank,
+    clip_norm: float | None,
 ) -> float:
-    """One update a bag. Return the mean loss."""
+    """One update a batch, whose bags go through one at a time. Return the mean loss."""
     network.train()
-    targets = torch.tensor(bags.label[drawn], dtype=torch.float32, device=network.mean.device)
+    task = bags.task
+    targets = torch.tensor(
+        task.targets(bags.label), dtype=torch.float32, device=network.mean.device
+    )
     total = targets.new_zeros(())
-    for index, target, rate in zip(drawn.tolist(), targets, rates.tolist(), strict=True):
-        slide, context = bags.slides[bags.slide[index]], bags.slide_contexts[bags.slide[index]]
-        features = bank[slide.slide.slide_id]
-        if context != "slide":
-            features = features[slide.bags[context].tiles_of(bags.bag[index])]
-        loss = binary_cross_entropy_with_logits(network(features)[0][0], target)
-        loss.backward()
+    for batch, rate in zip(batches, rates.tolist(), strict=True):
+        for index in batch.tolist():
+            slide, context = bags.slides[bags.slide[index]], bags.slide_contexts[bags.slide[index]]
+            features = bank[slide.slide.slide_id]
+            if context != "slide":
+                features = features[slide.bags[context].tiles_of(bags.bag[index])]
+            label = int(bags.label[index]) if task.classes else None
+            loss = network.training_loss(features, partial(task.loss, target=targets[index]), label)
+            (loss / len(batch)).backward()
+            total += loss.detach()
+        if clip_norm:
+            torch.nn.utils.clip_grad_norm_(network.parameters(), clip_norm)
         optimizer.param_groups[0]["lr"] = rate
         optimizer.step()
         optimizer.zero_grad()
-        total += loss.detach()
-    return float(total) / len(drawn)
+    return float(total) / sum(map(len, batches))
 
 
 @contextmanager

@@ -1,40 +1,51 @@
 """The paper's Table 1: what a model was trained on, against the context that it is tested in."""
 
 import re
+from collections.abc import Sequence
 
 import pandas as pd
 
-from pcmil.grid import CONTEXTS
+from pcmil.evaluation.metrics import METRICS
 
-METRIC_TITLES = {
-    "balanced_accuracy": "Balanced accuracy",
-    "specificity_at_98": "Specificity at 98% sensitivity",
-    "auc": "AUC",
-}
 MISSING = "n/a"
 
 
-def context_tables(results: pd.DataFrame, split: str) -> dict[str, pd.DataFrame]:
+def context_tables(
+    results: pd.DataFrame, split: str, metrics: Sequence[str], contexts: Sequence[str]
+) -> dict[str, pd.DataFrame]:
     """For each metric, by its title: a row a setting and a column a context, as `mean ± SD`."""
-    settings = results.columns[1 : results.columns.get_loc("split")].drop("seed")
-    keys = [key for key in settings if key == "alpha" or results[key].nunique(dropna=False) > 1]
-    rows = results[results["split"] == split].astype(dict.fromkeys(keys, str))
+    keys = setting_columns(results)
+    rows = results[results["split"] == split].fillna(dict.fromkeys(keys, ""))
+    rows = rows.astype(dict.fromkeys(keys, str))
     tables = {}
-    for metric, title in METRIC_TITLES.items():
-        groups = rows[rows["metric"] == metric].groupby(keys, sort=False, dropna=False)
-        tables[f"{title} on {split}, %"] = pd.DataFrame(
+    for metric in metrics:
+        groups = rows[rows["metric"] == metric].groupby(keys, sort=False)
+        unit = ", %" if METRICS[metric].is_share else ""
+        tables[f"{METRICS[metric].title} on {split}{unit}"] = pd.DataFrame(
             dict(zip(keys, names, strict=True))
-            | {c: _cell(group.loc[group["context"] == c, "value"]) for c in (*CONTEXTS, "mean")}
+            | {c: _cell(group.loc[group["context"] == c, "value"], metric) for c in contexts}
             for names, group in groups
         )
     return tables
 
 
-def _cell(values: pd.Series) -> str:
-    if values.isna().any():
+def setting_columns(results: pd.DataFrame) -> list[str]:
+    """Those that tell one row of a table from another. Seeds and folds are averaged."""
+    settings = results.columns[1 : results.columns.get_loc("split")]
+    settings = settings.drop(["seed", "fold", "held_out"], errors="ignore")
+    keys = [key for key in settings if key == "alpha" or results[key].nunique(dropna=False) > 1]
+    return sorted(keys, key=lambda key: key != "name")
+
+
+def shown(value: float, metric: str) -> str:
+    if pd.isna(value):
         return MISSING
-    mean = f"{100 * values.mean():.1f}"
-    return f"{mean} ± {100 * values.std():.1f}" if len(values) > 1 else mean
+    return f"{100 * value:.1f}" if METRICS[metric].is_share else f"{value:.3f}"
+
+
+def _cell(values: pd.Series, metric: str) -> str:
+    mean = shown(values.mean(skipna=False), metric)
+    return mean if mean == MISSING or len(values) < 2 else f"{mean} ± {shown(values.std(), metric)}"
 
 
 def as_text(tables: dict[str, pd.DataFrame]) -> str:

@@ -1,121 +1,180 @@
-"""All that a sweep's trials share, and the running of one of them."""
+"""All that a sweep's trials share: the task, the bags of each store, and the splits."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-
-import pandas as pd
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 
 from pcmil.cohort.cohort import Cohort
 from pcmil.cohort.labels import confounding
 from pcmil.cohort.problems import refuse_errors
-from pcmil.cohort.splits import assign_splits, split_problems
-from pcmil.errors import listing
+from pcmil.errors import PcmilError, SettingsError, listing
 from pcmil.features.recipe import Recipe
 from pcmil.features.store import Store
-from pcmil.mil.bags import SlideBags, make_bags, read_tiles, require_shards
-from pcmil.mil.feature_bank import FeatureBank
-from pcmil.mil.model import Model, marks_of
+from pcmil.mil.backbones.registry import backbone_class
+from pcmil.mil.bags import SlideBags, make_bags, read_tiles, require_shards, with_or_without_regions
 from pcmil.mil.sampling import TrainingBags
-from pcmil.mil.scoring import score
-from pcmil.mil.training import Epoch, train_epochs
-from pcmil.storage import fingerprint, writing
-from pcmil.workflows.bag_counts import count_bags, count_problems
-from pcmil.workflows.run_folder import (
-    EpochRecord,
-    RunFolder,
-    RunRecord,
-    Trial,
-    TrialRecord,
-    to_stored,
-)
+from pcmil.mil.settings import FEATHER, TrainSettings
+from pcmil.mil.tasks.registry import TASKS, AnyTask
+from pcmil.storage import fingerprint, sha256_of
+from pcmil.workflows.run_folder import RunFolder, RunRecord, Trial
+from pcmil.workflows.splitting import Folds, fold_problems, in_fold, locked_patients, plan_folds
 from pcmil.workflows.sweep_file import PlannedTrial
+
+Stores = Mapping[str | None, Store]  # by the setting `features`
+
+
+@dataclass(frozen=True)
+class FeatureSet:
+    recipe: Recipe
+    slides: list[SlideBags]
+    identities: dict[str, str]
+    digest: str
 
 
 @dataclass(frozen=True)
 class Experiment:
     folder: RunFolder
-    record: RunRecord
-    recipe: Recipe
-    slides: list[SlideBags]
-    seen: dict[str, list[str]]
+    task: AnyTask
+    features: dict[str | None, FeatureSet]
+    folds: Folds
+    warnings: list[str]
 
-    def split(self, name: str) -> list[SlideBags]:
-        return [each for each in self.slides if each.slide.split == name]
+    def split(self, settings: TrainSettings, name: str) -> list[SlideBags]:
+        slides = in_fold(self.features[settings.features].slides, self.folds[settings.fold])
+        return [each for each in slides if each.slide.split == name]
 
-    def bank(self, store: Store) -> FeatureBank:
-        train, val, test = (
-            [each.slide.slide_id for each in self.split(name)] for name in ("train", "val", "test")
+    def training_bags(self, settings: TrainSettings) -> TrainingBags:
+        return TrainingBags.allocate(self.split(settings, "train"), self.task, settings)
+
+    def pretrained(self, settings: TrainSettings) -> Path | None:
+        if settings.backbone != FEATHER:
+            return None
+        from pcmil.mil.backbones.feather import find_feather
+
+        recipe, given = self.features[settings.features].recipe, settings.backbone_weights
+        return find_feather(recipe.encoder, recipe.width, Path(given) if given else None)
+
+    def identify(self, settings: TrainSettings, name: str | None = None) -> Trial:
+        """A trial's id changes with anything that could change its result."""
+        weights = self.pretrained(settings)
+        values = settings.model_dump() | {"backbone_weights": weights and sha256_of([weights])}
+        mark = fingerprint(values, self.features[settings.features].digest, self._splits_digest)
+        fold = "" if settings.fold is None else f"_fold{settings.fold}"
+        start = f"{settings.alpha.replace('/', '-')}_seed{settings.seed}{fold}"
+        return Trial(id=f"{start}_{mark[:12]}", name=name, settings=settings)
+
+    def record(self, planned: Sequence[PlannedTrial]) -> RunRecord:
+        """The plan, with a trial for each fold, and without those that lack their weights."""
+        trials, not_run = [], {}
+        for each in planned:
+            label = each.name or each.settings.backbone
+            label += f" on {each.settings.features}" if len(self.features) > 1 else ""
+            _require_usable(each.settings, self.task, self.folds)
+            try:
+                if label not in not_run:
+                    trials += [self.identify(s, each.name) for s in self.by_fold(each.settings)]
+            except PcmilError as error:
+                if each.settings.backbone_weights:
+                    raise
+                not_run[label] = str(error)
+        if planned and not trials:
+            raise SettingsError("\n".join(not_run.values()))
+        return RunRecord(
+            title=self.folder.path.name,
+            data=fingerprint([each.digest for each in self.features.values()], self._splits_digest),
+            task=self.task,
+            encoders={key or "": each.recipe.encoder for key, each in self.features.items()},
+            held_out=[fold.held_out for fold in self.folds.values() if fold.held_out],
+            trials=trials,
+            not_run=not_run,
+            warnings=[*self.warnings, *self._mix_warnings(trials)],
         )
-        return FeatureBank.build(store, train, val + test, self.folder.scratch / "features.f16")
+
+    def by_fold(self, settings: TrainSettings) -> list[TrainSettings]:
+        wanted = self.folds if settings.fold is None else [settings.fold]
+        return [settings.model_copy(update={"fold": fold}) for fold in wanted]
+
+    @cached_property
+    def _splits_digest(self) -> str:
+        return fingerprint(self.task.model_dump(), [fold.splits for fold in self.folds.values()])
+
+    def _mix_warnings(self, trials: Sequence[Trial]) -> Iterator[str]:
+        short, one_class = {}, {}
+        for settings in (trial.settings for trial in trials if self.task.classes):
+            bags = self.training_bags(settings)
+            if bags.falls_short(settings.alpha):
+                short[settings.alpha] = True
+            if any(counts["classes"] == 1 for counts in bags.mix(settings.alpha).values()):
+                one_class[settings.alpha] = True
+        for what, mixes in (
+            ("Too few training slides have regional bags, so more stay at slide level", short),
+            ("In some trials a context holds one class, and is left unbalanced", one_class),
+        ):
+            if mixes:
+                yield f"{what}: α {listing(mixes)}. bags.csv has the counts."
 
 
 def prepare(
-    planned: Sequence[PlannedTrial], cohort: Cohort, store: Store, folder: RunFolder
+    settings: TrainSettings, cohort: Cohort, stores: Stores, folder: RunFolder
 ) -> Experiment:
-    """Split, make the bags, refuse what cannot be trained on, and record the plan."""
-    infos = require_shards(cohort.slides, store)
-    tiles, warnings = read_tiles(cohort.slides, store, infos, folder.cache)
-    slides = assign_splits([each.slide for each in tiles], folder.earlier_splits())
-    tiles = [replace(each, slide=slide) for each, slide in zip(tiles, slides, strict=True)]
-    bags = [make_bags(each, planned[0].settings.rule) for each in tiles]
-    identities = {slide_id: info.identity for slide_id, info in infos.items()}
-    problems = [*split_problems(slides, identities), *confounding(slides)]
-    warnings += refuse_errors([*problems, *count_problems(count_bags(bags))])
-
-    shards = [infos[slide.slide_id].content_sha256 for slide in slides]
-    data = fingerprint(store.recipe.fingerprint, shards, _digest(bags))
-    trials = [_identified(trial, data) for trial in planned]
-    record = RunRecord(
-        title=folder.path.name,
-        data=data,
-        store=str(store.path),
-        encoder=store.recipe.encoder,
-        trials=trials,
-        warnings=[*cohort.warnings, *warnings, *_mix_warnings(trials, bags)],
-    )
-    folder.begin(record, slides)
-    seen = {
-        name: sorted(
-            {m for s in slides if s.split == name for m in marks_of(s, identities[s.slide_id])}
+    """Make the bags and the splits, and refuse what cannot be trained on."""
+    task, notes = TASKS[settings.task].of(cohort.slides, settings), list(cohort.warnings)
+    infos = {key: require_shards(cohort.slides, store) for key, store in stores.items()}
+    tiles = {}
+    for key, store in stores.items():
+        tiles[key], found = read_tiles(cohort.slides, store, infos[key], task, folder.cache)
+        notes += found
+    # Stores are compared on the same slides, even if one found no tissue in some.
+    shared = set.intersection(*({t.slide.slide_id for t in each} for each in tiles.values()))
+    tiles = {key: [t for t in each if t.slide.slide_id in shared] for key, each in tiles.items()}
+    first = next(iter(tiles.values()))
+    slides = [each.slide for each in first]
+    problems = confounding(slides) if task.classes else []
+    task = with_or_without_regions(task, first, problems)
+    folds = plan_folds(slides, task, settings, folder.earlier_splits())
+    if settings.is_cross_validated and (locked := locked_patients(slides)):
+        notes.append(
+            f"The {len(locked):,} patients of the cohort's test split are in no fold, so "
+            "`Model.evaluate` can still test on them. To include them, remove the `split` column."
         )
-        for name in ("train", "val")
-    }
-    return Experiment(folder, record, store.recipe, bags, seen)
+    features = {}
+    for key, store in stores.items():
+        bags = [make_bags(each, settings, task) for each in tiles[key]]
+        identities = {slide_id: info.identity for slide_id, info in infos[key].items()}
+        shards = [infos[key][slide.slide_id].content_sha256 for slide in slides]
+        digest = fingerprint(store.recipe.fingerprint, shards, _digest(bags))
+        features[key] = FeatureSet(store.recipe, bags, identities, digest)
+        problems += fold_problems(bags, task, folds, identities)
+    notes += refuse_errors(dict.fromkeys(problems))
+    if len({_regions(each.slides) for each in features.values()}) > 1:
+        notes.append(
+            "The stores' tiles differ, and so do their regions. Only the slide context compares "
+            "them on the same bags."
+        )
+    return Experiment(folder, task, features, folds, list(dict.fromkeys(notes)))
 
 
-def run_trial(
-    experiment: Experiment, bank: FeatureBank, trial: Trial, device: str
-) -> Iterator[Epoch]:
-    """Yield each epoch. After the last, score the best one's model and save the trial."""
-    settings = trial.settings
-    bags = TrainingBags.allocate(experiment.split("train"), settings)
-    curves = []
-    for epoch in train_epochs(bags, experiment.split("val"), bank, settings, device):
-        curves.append(EpochRecord(train_loss=epoch.train_loss, val=to_stored(epoch.validation)))
-        yield epoch
-    scored = {
-        name: score(epoch.best, experiment.split(name), bank.__getitem__)
-        for name in ("val", "test")
-    }
-    folder = experiment.folder.trials / trial.id
-    Model(epoch.best, settings, experiment.recipe, epoch.best_number, experiment.seen).save(folder)
-    with writing(folder / "predictions.parquet") as file:
-        tables = [each.predictions() for each in scored.values() if each.slides]
-        pd.concat(tables).to_parquet(file, index=False)
-    record = TrialRecord(
-        best_epoch=epoch.best_number,
-        mix=bags.mix(settings.alpha),
-        scores={name: to_stored(each.metrics()) for name, each in scored.items()},
-        scores_by_dataset={
-            name: {
-                dataset: to_stored(part.metrics()) for dataset, part in each.by_dataset().items()
-            }
-            for name, each in scored.items()
-        },
-        epochs=curves,
+def _require_usable(settings: TrainSettings, task: AnyTask, folds: Folds) -> None:
+    if len(task.contexts) == 1 and not settings.is_slide_only:
+        raise SettingsError(
+            f"α {settings.alpha} needs regions with a grade, and so annotations that name Gleason "
+            "patterns, and labels on a known `grade_scale`. Add those, or set alpha=slide-only."
+        )
+    if settings.fold is not None and settings.fold not in folds:
+        raise SettingsError(f"`fold` is {settings.fold}. The folds are 0 to {len(folds) - 1}.")
+    if not task.classes and backbone_class(settings.backbone).needs_classes:
+        raise SettingsError(
+            f"{settings.backbone} learns from classes, which task={task.name} lacks. Choose "
+            "another backbone."
+        )
+
+
+def _regions(slides: Sequence[SlideBags]) -> bytes:
+    return b"".join(
+        b.regions.tobytes() + b.labels.tobytes() for s in slides for b in s.bags.values()
     )
-    experiment.folder.finish(trial, record)
 
 
 def _digest(slides: Sequence[SlideBags]) -> str:
@@ -123,39 +182,7 @@ def _digest(slides: Sequence[SlideBags]) -> str:
     digest = hashlib.sha256()
     for each in slides:
         slide = each.slide
-        digest.update(
-            fingerprint(slide.slide_id, slide.patient, slide.split, slide.dataset).encode()
-        )
+        digest.update(fingerprint(slide.slide_id, slide.patient, slide.dataset).encode())
         for bags in each.bags.values():
-            digest.update(bags.member.tobytes() + bags.labels.astype("u1").tobytes())
+            digest.update(bags.member.tobytes() + bags.labels.astype(float).tobytes())
     return digest.hexdigest()
-
-
-def _identified(trial: PlannedTrial, data: str) -> Trial:
-    settings = trial.settings
-    mark = fingerprint(settings.model_dump(), data)[:12]
-    name = f"{settings.alpha.replace('/', '-')}_seed{settings.seed}_{mark}"
-    return Trial(id=name, name=trial.name, settings=settings)
-
-
-def _mix_warnings(trials: Sequence[Trial], slides: list[SlideBags]) -> list[str]:
-    short, one_class = [], []
-    training = [each for each in slides if each.slide.split == "train"]
-    for settings in (trial.settings for trial in trials):
-        bags = TrainingBags.allocate(training, settings)
-        mix = bags.mix(settings.alpha)
-        if bags.falls_short(settings.alpha):
-            short.append(settings.alpha)
-        if any(
-            m["slides"] and not (m["cancer_bags"] and m["non_cancer_bags"]) for m in mix.values()
-        ):
-            one_class.append(settings.alpha)
-    found = {
-        "Too few training slides have regional bags, so more stay at slide level": short,
-        "In some trials a context holds one class, and is left unbalanced": one_class,
-    }
-    return [
-        f"{what}: α {listing(dict.fromkeys(mixes))}. bags.csv has the counts."
-        for what, mixes in found.items()
-        if mixes
-    ]

@@ -28,7 +28,7 @@ class Inspection:
     problems: list[Problem] = field(default_factory=list)
 
 
-def inspect_slide(slide: Slide, open_slide: bool) -> Inspection:
+def inspect_slide(slide: Slide, open_slide: bool, graded: bool = False) -> Inspection:
     found, frame = Inspection(SlideFacts(slide, slide.mpp)), Frame(slide.mpp or TILE_MPP)
     if open_slide:
         try:
@@ -49,7 +49,7 @@ def inspect_slide(slide: Slide, open_slide: bool) -> Inspection:
                 message = "Parts of it cannot be decoded, and will be left out. Copy it again."
                 found.problems.append(Problem(slide.slide_id, message, "warning"))
     try:
-        _inspect_annotations(found, frame)
+        _inspect_annotations(found, frame, graded)
     except (PcmilError, OSError) as error:
         found.problems.append(Problem(slide.slide_id, str(error)))
     return found
@@ -61,7 +61,7 @@ def _stated_mpp(slide: Slide) -> float | None:
     return None
 
 
-def _inspect_annotations(found: Inspection, frame: Frame) -> None:
+def _inspect_annotations(found: Inspection, frame: Frame, graded: bool) -> None:
     facts, files, tiles = found.facts, found.facts.slide.annotations, found.tiles
     require_usable(files, facts.slide.classes)
     if not files:
@@ -74,7 +74,9 @@ def _inspect_annotations(found: Inspection, frame: Frame) -> None:
         if isinstance(annotations, Outlines):
             facts.ignored_shapes = annotations.ignored
         if tiles:
-            coverage = tile_coverage(annotations, files[0].path, tiles.corners, tiles.lattice.pitch)
+            coverage = tile_coverage(
+                annotations, files[0].path, tiles.corners, tiles.lattice.pitch, graded
+            )
             tiles = replace(tiles, coverage=coverage)
     if tiles:
         found.tiles = tiles.with_label()

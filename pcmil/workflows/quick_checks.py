@@ -1,26 +1,33 @@
 """Checks that open no slide, and so can run before any embedding."""
 
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from pcmil.cohort.annotations.coverage import is_mask, read_annotations, require_usable
 from pcmil.cohort.entry import Slide
-from pcmil.cohort.labels import confounding, label_problems
 from pcmil.cohort.problems import Problem
-from pcmil.cohort.splits import assign_splits, split_problems
 from pcmil.errors import CohortError
 from pcmil.grid import TILE_MPP, Frame
 
+if TYPE_CHECKING:
+    from pcmil.mil.settings import TrainSettings
 
-def training_problems(slides: Sequence[Slide]) -> list[Problem]:
+
+def training_problems(
+    slides: Sequence[Slide], settings: "TrainSettings | None" = None
+) -> list[Problem]:
     """What would stop training, or mislead it."""
-    from pcmil.workflows.bag_counts import count_problems, count_slides
+    from pcmil.mil.settings import TrainSettings
+    from pcmil.workflows.bag_counts import slide_bags
+    from pcmil.workflows.splitting import fold_problems, plan_folds, pose_task
 
-    problems = [*label_problems(slides), *confounding(slides)]
-    assigned = assign_splits(slides, {})
-    problems += split_problems(assigned, {slide.slide_id: slide.path for slide in slides})
-    if (counts := count_slides(assigned)) is not None:
-        problems += [each for each in count_problems(counts) if each.severity == "error"]
-    for slide in slides:
+    settings = settings or TrainSettings()
+    task, problems = pose_task(slides, settings)
+    if task and not any(slide.label_from_annotations for slide in slides):
+        folds, files = plan_folds(slides, task, settings, {}), {s.slide_id: s.path for s in slides}
+        found = fold_problems(slide_bags(slides, task), task, folds, files)
+        problems += [each for each in found if each.severity == "error"]
+    for slide in slides if task is None or task.has_regions else ():
         try:
             require_usable(slide.annotations, slide.classes)
             if not all(is_mask(file.path) for file in slide.annotations):

@@ -1,19 +1,17 @@
 """What a run folder's finished trials add up to: tables, and a winner chosen on validation."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
 import pandas as pd
 
 from pcmil.errors import StoreError
-from pcmil.evaluation.metrics import METRICS
+from pcmil.evaluation.metrics import Scores
 from pcmil.evaluation.selection import rank, scorable
-from pcmil.grid import CONTEXTS
 from pcmil.mil.model_files import RECORD_FILE, WEIGHTS_FILE
 from pcmil.reports.spreadsheets import write_csv
-from pcmil.reports.tables import MISSING, as_markdown, as_text, context_tables, inert
 from pcmil.storage import write_bytes
 from pcmil.workflows.run_folder import RunFolder, StoredScores, Trial, from_stored
 
@@ -25,106 +23,112 @@ class Results:
         self.records = {trial: record for trial, record in records.items() if record}
         if not self.records:
             raise StoreError(f"No trial in {folder.path} has finished. Run its command again.")
+        self.task = self.run.task
+        chosen = {trial.settings.metric for trial in self.run.trials}
+        self.metric = chosen.pop() if len(chosen) == 1 else self.task.metrics[0]
         self._keys = list(dict.fromkeys(["alpha", "backbone", "seed", *self.run.varied]))
         self._is_named = any(trial.name for trial in self.run.trials)
 
     @cached_property
     def table(self) -> pd.DataFrame:
         """results.csv."""
-        return pd.DataFrame(
-            self._columns(trial) | {"split": split} | row
+        return self._long([*self.task.contexts, "mean"])
+
+    @cached_property
+    def by_patient(self) -> pd.DataFrame | None:
+        """results_by_patient.csv. None where it would repeat results.csv."""
+        scores = [each for record in self.records.values() for each in record.scores.values()]
+        is_new = any("slide" in s and s["slide"]["bags"] != s["patient"]["bags"] for s in scores)
+        return self._long(["patient"]) if is_new else None
+
+    @cached_property
+    def by_dataset(self) -> pd.DataFrame | None:
+        rows = [
+            self.columns(trial) | {"split": split, "dataset": dataset} | row
             for trial, record in self.records.items()
-            for split, scores in record.scores.items()
-            for row in _rows(scores)
-        ).astype({"value": float})
+            for split, datasets in record.scores_by_dataset.items()
+            for dataset, scores in datasets.items()
+            for row in self._rows(scores, scores)
+        ]
+        return pd.DataFrame(rows).astype({"value": float}) if rows else None
 
     @cached_property
-    def winner(self) -> Trial:
-        """The best setting over its seeds, then that setting's best seed."""
-        groups = defaultdict(list)
-        for trial in self.run.trials:
-            groups[trial.settings.model_copy(update={"seed": 0})].append(trial)
-        # A setting that lost a seed to a failure is not compared with complete ones.
-        complete = [group for group in groups.values() if all(t in self.records for t in group)]
-        candidates = complete or [[trial] for trial in self.records]
-        return max(max(candidates, key=self._rank), key=lambda trial: self._rank([trial]))
-
-    def save(self) -> None:
-        path = self.folder.path
-        write_csv(path / "results.csv", self.table)
-        write_csv(path / "bags.csv", self._mixes())
-        by_dataset = self._by_dataset()
-        if len(by_dataset):
-            write_csv(path / "results_by_dataset.csv", by_dataset)
-        for name in (WEIGHTS_FILE, RECORD_FILE):
-            source = self.folder.trials / self.winner.id / name
-            write_bytes(self.folder.best / name, source.read_bytes())
-
-    def text(self, split: str = "test") -> str:
-        tables = context_tables(self.table, split) | {"Realised mix": self._realised()}
-        return as_text(tables) + "\n\n" + "\n".join(self._notes(split))
-
-    def markdown(self) -> str:
-        notes = [*self._notes("test"), *(f"Warning: {each}" for each in self.run.warnings)]
-        return "\n\n".join([as_markdown(context_tables(self.table, "test")), *map(inert, notes)])
-
-    @cached_property
-    def _chosen_on(self) -> list[str]:
-        """All trials are scored on the same bags, so any one of them tells."""
-        record = next(iter(self.records.values()))
-        return scorable(from_stored(record.scores["val"]), CONTEXTS, "balanced_accuracy")
-
-    def _rank(self, trials: list[Trial]) -> tuple[float, float]:
-        return rank([from_stored(self.records[t].scores["val"]) for t in trials], self._chosen_on)
-
-    def _notes(self, split: str) -> Iterator[str]:
-        if len(self.records) < len(self.run.trials):
-            yield f"Only {len(self.records)} of {len(self.run.trials)} trials have finished."
-        scores = self.records[self.winner].scores[split]
-        yield (
-            f"Bags in {split}: "
-            + ", ".join(f"{c} {scores[c]['bags']:,.0f}" for c in CONTEXTS)
-            + "."
-        )
-        seeds = {trial.settings.seed for trial in self.records}
-        if len(seeds) > 1:
-            yield f"Cells are mean ± SD over {len(seeds)} seeds."
-        if any(value is None for row in scores.values() for value in row.values()):
-            yield f"{MISSING}: a class is absent, so the metric and any mean are undefined."
-        yield (
-            f"Best on validation (balanced accuracy over {', '.join(self._chosen_on)}, then loss): "
-            f"{self.run.label(self.winner)}, epoch {self.records[self.winner].best_epoch}."
-        )
-
-    def _columns(self, trial: Trial) -> dict[str, Any]:
-        settings = {key: getattr(trial.settings, key) for key in self._keys}
-        return {"trial": trial.id} | settings | ({"name": trial.name} if self._is_named else {})
-
-    def _mixes(self) -> pd.DataFrame:
+    def mixes(self) -> pd.DataFrame:
+        """bags.csv."""
         return pd.DataFrame(
-            self._columns(trial) | {"context": context} | counts
+            self.columns(trial) | {"context": context} | counts
             for trial, record in self.records.items()
             for context, counts in record.mix.items()
         )
 
-    def _realised(self) -> pd.DataFrame:
-        mixes = self._mixes().eval("bags = non_cancer_bags + cancer_bags")
-        means = mixes.groupby(["alpha", "context"], sort=False)[["slides", "bags"]].mean()
-        joined = means.groupby("alpha", sort=False).agg(lambda n: "/".join(f"{v:.0f}" for v in n))
-        return joined.reset_index().set_axis(["alpha", "training slides", "their bags"], axis=1)
+    @cached_property
+    def groups(self) -> list[list[Trial]]:
+        """The seeds and folds of each setting. One that lost any to a failure is left out."""
+        groups = defaultdict(list)
+        for trial in self.run.trials:
+            groups[trial.settings.without_repeats].append(trial)
+        complete = [group for group in groups.values() if all(t in self.records for t in group)]
+        return complete or [[trial] for trial in self.records]
 
-    def _by_dataset(self) -> pd.DataFrame:
+    @cached_property
+    def winners(self) -> list[Trial]:
+        """The best setting over its seeds and folds."""
+        return max(self.groups, key=self._rank)
+
+    @cached_property
+    def winner(self) -> Trial:
+        return max(self.winners, key=lambda trial: self._rank([trial]))
+
+    @cached_property
+    def winners_within_folds(self) -> list[Trial]:
+        """One fold's validation patients are another's test patients, so each chooses alone."""
+        chosen = []
+        for fold in dict.fromkeys(trial.settings.fold for trial in self.winners):
+            own = ([t for t in group if t.settings.fold == fold] for group in self.groups)
+            chosen += max((trials for trials in own if trials), key=self._rank)
+        return chosen
+
+    @cached_property
+    def chosen_on(self) -> list[str]:
+        return scorable(self.scores(self.records, "val"), self.task.contexts, self.task.metrics[0])
+
+    def scores(self, trials: Iterable[Trial], split: str) -> list[dict[str, Scores]]:
+        return [from_stored(self.records[trial].scores[split]) for trial in trials]
+
+    def columns(self, trial: Trial) -> dict[str, Any]:
+        """What a table says of a trial."""
+        columns = {"trial": trial.id} | {key: getattr(trial.settings, key) for key in self._keys}
+        if self.run.held_out:
+            columns["held_out"] = ", ".join(self.run.held_out[trial.settings.fold or 0])
+        return columns | ({"name": trial.name} if self._is_named else {})
+
+    def save(self) -> None:
+        for name, table in {
+            "results.csv": self.table,
+            "results_by_patient.csv": self.by_patient,
+            "results_by_dataset.csv": self.by_dataset,
+            "bags.csv": self.mixes,
+        }.items():
+            if table is not None:
+                write_csv(self.folder.path / name, table)
+        for name in (WEIGHTS_FILE, RECORD_FILE):
+            source = self.folder.trials / self.winner.id / name
+            write_bytes(self.folder.best / name, source.read_bytes())
+
+    def _rank(self, trials: Sequence[Trial]) -> tuple[float, float]:
+        return rank(self.scores(trials, "val"), self.chosen_on, self.metric)
+
+    def _long(self, contexts: Sequence[str]) -> pd.DataFrame:
         return pd.DataFrame(
-            self._columns(trial) | {"split": split, "dataset": dataset} | row
+            self.columns(trial) | {"split": split} | row
             for trial, record in self.records.items()
-            for split, datasets in record.scores_by_dataset.items()
-            for dataset, scores in datasets.items()
-            for row in _rows(scores)
-        )
+            for split, scores in record.scores.items()
+            for row in self._rows(scores, contexts)
+        ).astype({"value": float})
 
-
-def _rows(scores: StoredScores) -> Iterator[dict[str, Any]]:
-    for context, row in scores.items():
-        for metric in METRICS:
-            bags = int(row["bags"] or 0)
-            yield {"context": context, "metric": metric, "value": row[metric], "bags": bags}
+    def _rows(self, scores: StoredScores, contexts: Iterable[str]) -> Iterator[dict[str, Any]]:
+        for context in contexts:
+            bags = int(scores[context]["bags"] or 0)
+            for metric in self.task.metrics:
+                value = scores[context][metric]
+                yield {"context": context, "metric": metric, "value": value, "bags": bags}

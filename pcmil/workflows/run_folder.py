@@ -2,24 +2,28 @@
 
 import math
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import pandas as pd
 
 from pcmil.cohort.entry import Slide, parse_split
+from pcmil.cohort.folds import Fold
 from pcmil.cohort.tables import read_table
 from pcmil.errors import StoreError
 from pcmil.evaluation.metrics import Scores
 from pcmil.mil.model_files import read_model_record
 from pcmil.mil.settings import TrainSettings
+from pcmil.mil.tasks.registry import AnyTask
 from pcmil.reports.spreadsheets import unquoted, write_csv
 from pcmil.settings import Settings
 from pcmil.storage import PathLike, local_path, read_versioned, write_json
 
 FORMAT = 1
-TABLES = ("results.csv", "results_by_dataset.csv", "bags.csv")
+TABLES = ("results.csv", "results_by_patient.csv", "results_by_dataset.csv", "bags.csv")
+FOLDS_FILE = "folds.csv"
+PREDICTIONS_FILE = "predictions.parquet"
 
 StoredScores = dict[str, dict[str, float | None]]  # by context, then metric; None is undefined
 
@@ -34,15 +38,19 @@ class RunRecord(Settings):
     format: int = FORMAT
     title: str
     data: str  # a fingerprint of the features, labels, splits and annotations
-    store: str
-    encoder: str
+    task: AnyTask
+    encoders: dict[str, str]  # by the setting `features`, which is "" for the command's STORE
+    held_out: list[list[str]]  # for each fold, if they hold out datasets or sites
     trials: list[Trial]
+    not_run: dict[str, str]  # the reason, by name
     warnings: list[str]
 
     @cached_property
     def varied(self) -> list[str]:
         settings = [trial.settings.model_dump() for trial in self.trials]
-        return [key for key in settings[0] if len({each[key] for each in settings}) > 1]
+        values = {key: {each[key] for each in settings} for key in TrainSettings.model_fields}
+        values["backbone_weights"].discard(None)  # only one backbone has any
+        return [key for key in values if len(values[key]) > 1]
 
     def label(self, trial: Trial) -> str:
         """What tells a trial from the others."""
@@ -92,7 +100,7 @@ class RunFolder:
         if self.record_path.exists():
             self.record()
             return
-        for name in (*TABLES, self.split_path.name, self.best.name):
+        for name in (*TABLES, FOLDS_FILE, self.split_path.name, self.best.name):
             if (self.path / name).exists():
                 raise StoreError(
                     f"{self.path} holds {name} but is no pcmil run folder. Choose another folder."
@@ -103,15 +111,25 @@ class RunFolder:
             raise StoreError(f"{self.path} is no run folder. Give the OUT of `sweep` or `train`.")
         return RunRecord.parse(read_versioned(self.record_path, FORMAT), str(self.record_path))
 
-    def begin(self, record: RunRecord, slides: Sequence[Slide]) -> None:
+    def begin(
+        self, record: RunRecord, slides: Sequence[Slide], folds: Mapping[int | None, Fold]
+    ) -> None:
         if self.record_path.exists() and self.record().trials != record.trials:
             # They would pass for this plan's until it ends. Their trials can give them again.
             shutil.rmtree(self.best, ignore_errors=True)
-            for name in TABLES:
+            for name in (*TABLES, FOLDS_FILE):
                 (self.path / name).unlink(missing_ok=True)
         write_json(self.record_path, record.model_dump())
+        patients = {slide.slide_id: slide.patient_id for slide in slides}
+        if None not in folds:
+            listed = [
+                (i, patients[i], n, split) for n in folds for i, split in folds[n].splits.items()
+            ]
+            columns = ["slide_id", "patient_id", "fold", "split"]
+            write_csv(self.path / FOLDS_FILE, pd.DataFrame(sorted(listed), columns=columns))
+            return
         # Slides that have left the cohort stay listed, to keep their split if they return.
-        rows = self._split_rows() | {s.slide_id: (s.patient_id, s.split) for s in slides}
+        rows = self._split_rows() | {i: (patients[i], s) for i, s in folds[None].splits.items()}
         table = [(slide_id, *rest) for slide_id, rest in sorted(rows.items())]
         write_csv(self.split_path, pd.DataFrame(table, columns=["slide_id", "patient_id", "split"]))
 

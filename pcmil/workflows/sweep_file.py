@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from pcmil.errors import SettingsError, listing
-from pcmil.mil.regions import RegionRule
-from pcmil.mil.settings import TrainSettings
+from pcmil.mil.settings import FEATHER, SharedSettings, TrainSettings
 from pcmil.settings import Settings, read_yaml, shipped_files
 from pcmil.storage import PathLike, local_path
 
@@ -57,12 +56,18 @@ def plan_trials(path: Path | None, overrides: Mapping[str, Any]) -> list[Planned
     planned: dict[TrainSettings, PlannedTrial] = {}
     for row, point in itertools.product(rows, itertools.product(*axes.values())):
         own = {key: value for key, value in row.items() if key != "name"}
-        settings = TrainSettings.parse(
-            sweep.base | own | dict(zip(axes, point, strict=True)), where
+        values = sweep.base | own | dict(zip(axes, point, strict=True))
+        settings = _parsed(values, where)
+        # A row whose own settings were overridden is no longer what its name says.
+        name = (
+            str(row["name"]) if "name" in row and settings == _parsed(values | own, where) else None
         )
-        name = str(row["name"]) if "name" in row else None
-        planned.setdefault(settings, PlannedTrial(settings, name))
-    if varied := [k for k in RegionRule.model_fields if len({getattr(s, k) for s in planned}) > 1]:
+        if settings not in planned or (name and not planned[settings].name):
+            planned[settings] = PlannedTrial(settings, name)
+    if values.get("backbone_weights") and not any(s.backbone_weights for s in planned):
+        raise SettingsError(f"{where}: `backbone_weights` is for backbone={FEATHER} only.")
+    shared = SharedSettings.model_fields
+    if varied := [key for key in shared if len({getattr(s, key) for s in planned}) > 1]:
         raise SettingsError(
             f"{where} varies {listing(varied)}, which decides the bags that are scored, so its "
             "trials could not be compared. Run a sweep for each value."
@@ -70,7 +75,15 @@ def plan_trials(path: Path | None, overrides: Mapping[str, Any]) -> list[Planned
     return list(planned.values())
 
 
+def _parsed(values: Mapping[str, Any], where: str) -> TrainSettings:
+    settings = TrainSettings.parse(values, where)
+    weights = settings.backbone_weights if settings.backbone == FEATHER else None
+    return settings.model_copy(update={"backbone_weights": weights and str(local_path(weights))})
+
+
 def _axis(key: str, values: Any) -> list[Any]:
+    if key == "grades":
+        return [values]
     if isinstance(values, str):
         values = [value.strip() for value in values.strip("[]() ").split(",")]
     if not isinstance(values, list | tuple | range):

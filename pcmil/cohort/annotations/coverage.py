@@ -76,9 +76,16 @@ def require_usable(files: Sequence[AnnotationFile], mapping: Mapping[str, str]) 
 
 
 def tile_coverage(
-    annotations: Outlines | Masks, name: Path, corners: np.ndarray, pitch: float
+    annotations: Outlines | Masks,
+    name: Path,
+    corners: np.ndarray,
+    pitch: float,
+    graded: bool = False,
 ) -> np.ndarray:
-    """(tiles, classes) for a slide's tissue tiles, which the outlines must not miss."""
+    """(tiles, classes) for a slide's tissue tiles, which the outlines must not miss.
+
+    `graded` adds a column for each Gleason pattern.
+    """
     shares = annotations.coverage(corners, pitch)
     # A mask's areas cost another pass over it, so they are only asked for if it marks no tile.
     if len(corners) and (isinstance(annotations, Outlines) or not shares.any()):
@@ -90,7 +97,7 @@ def tile_coverage(
                     f"The {what} in {name} miss the tissue: {on_tissue / tiles:.0%} of their area "
                     f"is on it. {_LIKELY_CAUSES}"
                 )
-    return shares
+    return np.hstack([shares, annotations.pattern_coverage(corners, pitch)]) if graded else shares
 
 
 def tissue_shares(path: Path, frame: Frame, corners: np.ndarray, pitch: float) -> np.ndarray:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from pcmil.cohort.annotations.classes import CLASSES, role_of, unknown_classes
+from pcmil.cohort.annotations.classes import CLASSES, PATTERNS, role_of, unknown_classes
 from pcmil.cohort.entry import AnnotationFile
 from pcmil.errors import CohortError, SlideError
 from pcmil.grid import PAPER_TILE_UM, Frame, Lattice
@@ -16,9 +16,9 @@ SAMPLES = 32  # along each side of a tile: one every 4 µm
 TILES_AT_ONCE = 256
 MAX_ASPECT_ERROR = 0.01
 
-# A point's code is its index in CLASSES, so the lowest code wins an overlap or a tied vote.
-_CUT_OUT, _UNMARKED = -1, len(CLASSES)
-_CODES = {name: code for code, name in enumerate(CLASSES)} | {"cutout": _CUT_OUT}
+# The lowest code wins an overlap or a tied vote.
+_CUT_OUT, _UNMARKED = -1, len(PATTERNS) + len(CLASSES)
+_CODES = {name: code for code, name in enumerate((*PATTERNS, *CLASSES))} | {"cutout": _CUT_OUT}
 
 
 class Masks:
@@ -40,7 +40,14 @@ class Masks:
 
     def coverage(self, corners: np.ndarray, pitch: float) -> np.ndarray:
         """(tiles, classes): the share of each tile that most raters gave to each class."""
-        shares = np.zeros((len(corners), len(CLASSES)), np.float32)
+        return self._shares(corners, pitch, graded=False)
+
+    def pattern_coverage(self, corners: np.ndarray, pitch: float) -> np.ndarray:
+        """(tiles, PATTERNS): within the tumour, the same among the raters who graded it."""
+        return self._shares(corners, pitch, graded=True)
+
+    def _shares(self, corners: np.ndarray, pitch: float, graded: bool) -> np.ndarray:
+        shares = np.zeros((len(corners), len(PATTERNS if graded else CLASSES)), np.float32)
         for start in range(0, len(corners), TILES_AT_ONCE):
             batch = np.s_[start : start + TILES_AT_ONCE]
             votes = np.zeros((_UNMARKED + 1, len(corners[batch]), SAMPLES**2), np.uint8)
@@ -48,13 +55,21 @@ class Masks:
                 codes = np.minimum.reduce([mask.codes(corners[batch], pitch) for mask in masks])
                 codes[codes == _CUT_OUT] = _UNMARKED
                 votes += codes == np.arange(_UNMARKED + 1, dtype=np.int8)[:, None, None]
-            undecided = np.ones(votes.shape[1:], bool)
-            most = votes.max(axis=0)
-            for code in range(len(CLASSES)):
-                wins = undecided & (votes[code] == most)
-                shares[batch, code] = wins.mean(axis=1)
-                undecided &= ~wins
+            patterns, classes = np.split(votes, [len(PATTERNS)])
+            classes[0] += patterns.sum(axis=0, dtype=np.uint8)
+            wins = _winners(classes)[: len(CLASSES)]
+            shares[batch] = (_winners(patterns) & wins[0] if graded else wins).mean(axis=2).T
         return shares
+
+
+def _winners(votes: np.ndarray) -> np.ndarray:
+    """At each point, true for the first choice that has the most votes, if it has any."""
+    most = votes.max(axis=0)
+    wins, undecided = votes == most, most > 0
+    for each in wins:
+        each &= undecided
+        undecided &= ~each
+    return wins
 
 
 class _Mask:

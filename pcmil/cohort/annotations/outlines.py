@@ -1,8 +1,9 @@
 """Drawn outlines of any format, resolved into one area for each class."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import get_args
 from xml.etree.ElementTree import ParseError
 
 import numpy as np
@@ -10,11 +11,12 @@ import shapely
 
 from pcmil.cohort.annotations.aperio import read_aperio
 from pcmil.cohort.annotations.asap import read_asap
-from pcmil.cohort.annotations.classes import CLASSES, role_of, unknown_classes
+from pcmil.cohort.annotations.classes import CLASSES, PATTERNS, role_of, unknown_classes
 from pcmil.cohort.annotations.ndpa import read_ndpa
 from pcmil.cohort.annotations.qupath import read_qupath
 from pcmil.cohort.annotations.shapes import Shape, parse_xml
 from pcmil.cohort.entry import AnnotationFile
+from pcmil.cohort.source import Role
 from pcmil.errors import CohortError
 from pcmil.grid import Frame
 
@@ -27,6 +29,7 @@ TILES_CLIPPED_TOGETHER = 16
 class Outlines:
     areas: tuple[shapely.Geometry, ...]  # one for each of CLASSES, disjoint, in level-0 pixels
     ignored: int  # points, lines and detections
+    graded: Mapping[str, list[shapely.Geometry]] = field(default_factory=dict)  # by pattern
 
     def areas_px(self) -> np.ndarray:
         return shapely.area(self.areas)
@@ -37,6 +40,12 @@ class Outlines:
         for column, area in enumerate(self.areas):
             _cover(area, corners, pitch, np.arange(len(corners)), shares[:, column])
         return shares
+
+    def pattern_coverage(self, corners: np.ndarray, pitch: float) -> np.ndarray:
+        """(tiles, PATTERNS): the same, for the tumour that was given a Gleason pattern."""
+        drawn = {"cutout": [], "ignore": [], **self.graded}
+        areas = tuple(area & self.areas[0] for area in _resolve(drawn, tuple(PATTERNS)))
+        return Outlines(areas, 0).coverage(corners, pitch)
 
 
 def read_shapes(path: Path, frame: Frame) -> list[Shape]:
@@ -69,7 +78,7 @@ def read_shapes(path: Path, frame: Frame) -> list[Shape]:
 def read_outlines(
     files: Sequence[AnnotationFile], mapping: Mapping[str, str], frame: Frame
 ) -> Outlines:
-    drawn: dict[str, list[shapely.Geometry]] = {role: [] for role in (*CLASSES, "cutout", "ignore")}
+    drawn: dict[str, list[shapely.Geometry]] = {role: [] for role in get_args(Role)}
     ignored = 0
     for file in files:
         unknown = []
@@ -83,15 +92,19 @@ def read_outlines(
                 unknown.append(name)
         if unknown:
             raise unknown_classes(file.path, unknown)
-    return Outlines(_resolve(drawn), ignored)
+    graded = {pattern: drawn[pattern] for pattern in PATTERNS}
+    drawn["tumor"] += [area for areas in graded.values() for area in areas]
+    return Outlines(_resolve(drawn, CLASSES), ignored, graded)
 
 
-def _resolve(drawn: Mapping[str, list[shapely.Geometry]]) -> tuple[shapely.Geometry, ...]:
+def _resolve(
+    drawn: Mapping[str, list[shapely.Geometry]], classes: Sequence[str]
+) -> tuple[shapely.Geometry, ...]:
     """An outline drawn inside another wins over it. In any other overlap the earlier class wins."""
     cutouts = shapely.STRtree(drawn["cutout"])
     taken, areas = shapely.Polygon(), []
-    for rank, name in enumerate(CLASSES):
-        others = (*CLASSES[rank + 1 :], "ignore")
+    for rank, name in enumerate(classes):
+        others = (*classes[rank + 1 :], "ignore")
         weaker = shapely.STRtree([area for other in others for area in drawn[other]])
         parts = []
         for area in drawn[name]:

@@ -1,0 +1,71 @@
+"""A run's results in a few tables and sentences, for a terminal or for MLflow."""
+
+from collections.abc import Iterator
+from statistics import fmean
+
+import pandas as pd
+
+from pcmil.evaluation.metrics import METRICS
+from pcmil.reports.tables import MISSING, as_markdown, as_text, context_tables, inert, shown
+from pcmil.workflows.results import Results
+
+
+def text(results: Results, split: str = "test") -> str:
+    tables = _tables(results, split)
+    if not all(trial.settings.is_slide_only for trial in results.records):
+        tables["Realised mix"] = _realised(results)
+    return as_text(tables) + "\n\n" + "\n".join(notes(results, split))
+
+
+def markdown(results: Results) -> str:
+    lines = [*notes(results, "test"), *(f"Warning: {each}" for each in results.run.warnings)]
+    return "\n\n".join([as_markdown(_tables(results, "test")), *map(inert, lines)])
+
+
+def notes(results: Results, split: str) -> Iterator[str]:
+    run, task, winner = results.run, results.task, results.winner
+    if len(results.records) < len(run.trials):
+        yield f"Only {len(results.records)} of {len(run.trials)} trials have finished."
+    for label, reason in run.not_run.items():
+        yield f"Not run: {label}. {reason}"
+    by_fold = {trial.settings.fold: trial for trial in results.winners}
+    scores = results.scores(by_fold.values(), split)
+    counts = (f"{c} {sum(each[c]['bags'] for each in scores):,.0f}" for c in task.contexts)
+    yield f"Bags in {split}: {', '.join(counts)}."
+    repeats = {"seeds": len({t.settings.seed for t in results.winners}), "folds": len(by_fold)}
+    if over := " and ".join(f"{count} {what}" for what, count in repeats.items() if count > 1):
+        yield f"Cells are mean ± SD over {over}."
+    printed = ["mean"] if results.by_patient is None else ["mean", "patient"]
+    if any(pd.isna(each[c][task.metrics[0]]) for each in scores for c in printed):
+        yield f"{MISSING}: there the labels lack {task.needs}, so the metric is undefined."
+    title = METRICS[results.metric].title
+    yield (
+        f"Best on validation ({title} over {', '.join(results.chosen_on)}, then loss): "
+        f"{run.label(winner)}, epoch {results.records[winner].best_epoch}."
+    )
+    if len(by_fold) > 1 and len(results.groups) > 1:
+        honest = results.scores(results.winners_within_folds, "test")
+        value = fmean(each["mean"][results.metric] for each in honest)
+        yield (
+            "That choice pools the folds' validation patients, whom other folds test. With each "
+            f"fold choosing on its own, the mean test {title} is {shown(value, results.metric)}."
+        )
+
+
+def _tables(results: Results, split: str) -> dict[str, pd.DataFrame]:
+    task, table = results.task, pd.concat([results.table, results.by_patient], ignore_index=True)
+    contexts = [*task.contexts, "mean"] if len(task.contexts) > 1 else [*task.contexts]
+    contexts += [] if results.by_patient is None else ["patient"]
+    metrics = list(dict.fromkeys([*task.headlines, results.metric]))
+    tables = context_tables(table, split, metrics, contexts)
+    if results.run.held_out:
+        apart = table.rename(columns={"held_out": "held out"})
+        title, first = next(iter(context_tables(apart, split, metrics, contexts).items()))
+        tables[f"{title}, by fold"] = first
+    return tables
+
+
+def _realised(results: Results) -> pd.DataFrame:
+    means = results.mixes.groupby(["alpha", "context"], sort=False)[["slides", "bags"]].mean()
+    joined = means.groupby("alpha", sort=False).agg(lambda n: "/".join(f"{v:.0f}" for v in n))
+    return joined.reset_index().set_axis(["alpha", "training slides", "their bags"], axis=1)

@@ -1,0 +1,68 @@
+"""Run one trial, and save it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import pandas as pd
+
+from pcmil.mil.bags import SlideBags
+from pcmil.mil.feature_bank import FeatureBank
+from pcmil.mil.model import Model, marks_of
+from pcmil.mil.scoring import score
+from pcmil.mil.training import Epoch, train_epochs
+from pcmil.storage import writing
+from pcmil.workflows.experiment import Experiment, Stores
+from pcmil.workflows.run_folder import PREDICTIONS_FILE, EpochRecord, Trial, TrialRecord, to_stored
+
+Banks = Mapping[str | None, FeatureBank]  # by the setting `features`
+
+
+def build_banks(experiment: Experiment, stores: Stores) -> Banks:
+    used = {slide_id for fold in experiment.folds.values() for slide_id in fold.splits}
+    return {
+        key: FeatureBank.build(store, sorted(used), experiment.folder.scratch / f"{number}.f16")
+        for number, (key, store) in enumerate(stores.items())
+    }
+
+
+def run_trial(experiment: Experiment, banks: Banks, trial: Trial, device: str) -> Iterator[Epoch]:
+    """Yield each epoch. After the last, score the best one's model and save the trial."""
+    settings = trial.settings
+    bank, features = banks[settings.features], experiment.features[settings.features]
+    bags, validation = experiment.training_bags(settings), experiment.split(settings, "val")
+    pretrained, curves = experiment.pretrained(settings), []
+    for epoch in train_epochs(bags, validation, bank, settings, device, pretrained):
+        curves.append(EpochRecord(train_loss=epoch.train_loss, val=to_stored(epoch.validation)))
+        yield epoch
+    best, folder = epoch.best, experiment.folder.trials / trial.id
+    predictions = {
+        "val": best.validation,
+        "test": score(
+            best.network, bags.task, experiment.split(settings, "test"), bank.__getitem__
+        ),
+    }
+    seen = {
+        "train": _marks(bags.slides, features.identities),
+        "val": _marks(validation, features.identities),
+    }
+    Model(best.network, settings, bags.task, features.recipe, best.number, seen).save(folder)
+    with writing(folder / PREDICTIONS_FILE) as file:
+        tables = [each.table for each in predictions.values() if len(each.table)]
+        pd.concat(tables).to_parquet(file, index=False)
+    record = TrialRecord(
+        best_epoch=best.number,
+        mix=bags.mix(settings.alpha),
+        scores={split: to_stored(each.scores()) for split, each in predictions.items()},
+        scores_by_dataset={
+            split: {
+                dataset: to_stored(each.where("dataset", dataset).scores(patients=False))
+                for dataset in each.datasets
+            }
+            for split, each in predictions.items()
+        },
+        epochs=curves,
+    )
+    experiment.folder.finish(trial, record)
+
+
+def _marks(slides: Sequence[SlideBags], identities: Mapping[str, str]) -> list[str]:
+    return sorted({m for s in slides for m in marks_of(s.slide, identities[s.slide.slide_id])})
