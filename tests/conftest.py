@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -64,6 +65,45 @@ def ray_cluster():
 
     with ray_session(gpus=0):
         yield
+
+
+@pytest.fixture(scope="module")
+def chromium():
+    """For one file only, since Playwright keeps an event loop running in this thread."""
+    playwright = pytest.importorskip("playwright.sync_api")
+    if not (program := shutil.which("chromium")):
+        pytest.skip("chromium is not installed")
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(
+            executable_path=program, args=["--host-resolver-rules=MAP * ~NOTFOUND"]
+        )
+
+
+@pytest.fixture
+def browser(chromium):
+    """A Playwright page that can open local files and nothing else: `goto(path.as_uri())`.
+
+    Any other request is blocked. It goes in `browser.problems`, as do script errors and breaches
+    of the page's policy, and the test fails if any is left there.
+    """
+    context = chromium.new_context(offline=True, viewport={"width": 1280, "height": 800})
+    page, problems = context.new_page(), []
+
+    def screen(route, request):
+        if request.url.startswith("file:") and request.is_navigation_request():
+            route.continue_()
+        else:
+            problems.append(f"requested {request.url}")
+            route.abort()
+
+    context.route("**/*", screen)
+    page.on("pageerror", lambda error: problems.append(str(error)))
+    page.on("console", lambda line: problems.append(line.text) if line.type == "error" else None)
+    page.set_default_timeout(15_000)
+    page.problems = problems
+    yield page
+    context.close()
+    assert not problems
 
 
 @pytest.fixture
