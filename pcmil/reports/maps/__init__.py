@@ -1,0 +1,1 @@
+"""What `predict` draws, from plain arrays. docs/maps.md describes it."""
