@@ -20,7 +20,7 @@ def lettered(text: str) -> tuple[str, list[str]]:
 
 @cache
 def _family_with(character: str) -> str | None:
-    if not (character.isprintable() or character == "\n"):
+    if not character.isprintable():
         return None
     regular = {
         font.name
@@ -30,6 +30,6 @@ def _family_with(character: str) -> str | None:
     }
     for family in (FONT, *sorted(regular)):
         path = font_manager.findfont(font_manager.FontProperties(family=[family]))
-        if character == "\n" or FT2Font(path).get_char_index(ord(character)):
+        if FT2Font(path).get_char_index(ord(character)):
             return family
     return None

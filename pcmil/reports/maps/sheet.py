@@ -1,5 +1,6 @@
 """Lay out panels of one slide at one scale, with a heading, keys and a scale bar."""
 
+import bisect
 import io
 import math
 from collections.abc import Sequence
@@ -167,10 +168,14 @@ class _Page:
         style.setdefault("color", INK)
         style.update(family=families, parse_math=False)
         label = self.figure.text(x / self.width, 1 - y / self.height, text, **style)
-        kept = len(text)
-        while (excess := label.get_window_extent().width / (room or self.width - x - MARGIN)) > 1:
-            kept = min(int(kept / excess), kept - 1)
-            label.set_text(f"{text[: kept * 3 // 4]}…{text[len(text) - kept // 4 :]}")
+        room = room or self.width - x - MARGIN
+
+        def width_keeping(count: int) -> float:
+            label.set_text(f"{text[: count - count // 4]}…{text[len(text) - count // 4 :]}")
+            return label.get_window_extent().width
+
+        if label.get_window_extent().width > room:
+            width_keeping(bisect.bisect(range(1, len(text)), room, key=width_keeping))
 
 
 def _scale_bar(page: _Page, y: int, px_per_um: float, room: int) -> None:
