@@ -3,7 +3,6 @@
 import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,7 +23,7 @@ if TYPE_CHECKING:
 
     from pcmil.mil.model import Model
     from pcmil.workflows.check import Findings
-    from pcmil.workflows.sweep_file import PlannedTrial
+    from pcmil.workflows.sweep_file import Plan
 
 
 def check(cohort: Cohort | PathLike, slides: bool = True, **settings: Any) -> "Findings":
@@ -103,17 +102,17 @@ def train(
     from pcmil.cluster.train_job import complete_run, in_this_process
     from pcmil.mil.model import Model
     from pcmil.workflows.run_folder import RunFolder
-    from pcmil.workflows.sweep_file import plan_trials
+    from pcmil.workflows.sweep_file import plan_sweep
 
-    planned = plan_trials(None, settings)
-    if len(planned) > 1:
+    plan = plan_sweep(None, settings)
+    if len(plan.trials) > 1:
         raise SettingsError("`train` takes one value of each setting. For several, use `sweep`.")
     cohort, store = Cohort.read(cohort), Store(store)
     with ExitStack() as stack:
         folder = RunFolder(out or stack.enter_context(tempfile.TemporaryDirectory()))
         folder.require_ours()
-        stores = _stores(planned, store)
-        complete_run(planned, cohort, stores, folder, in_this_process, track=bool(out))
+        stores = _stores(plan, store)
+        complete_run(plan, cohort, stores, folder, in_this_process, track=bool(out))
         return Model.load(folder.best)
 
 
@@ -132,29 +131,29 @@ def sweep(
     """
     from pcmil.cluster.train_job import complete_run, on_ray_tune
     from pcmil.workflows.run_folder import RunFolder
-    from pcmil.workflows.sweep_file import find_sweep, plan_trials
+    from pcmil.workflows.sweep_file import find_sweep, plan_sweep
 
     given = {key: settings.pop(key, None) for key in ExtractOptions.model_fields}
-    planned = plan_trials(find_sweep(sweep), settings)
+    plan = plan_sweep(find_sweep(sweep), settings)
     if not 0.01 <= gpus_per_trial <= 1:
         raise SettingsError(f"`gpus_per_trial` is {gpus_per_trial}. Give a share from 0.01 to 1.")
     cohort, store, folder = Cohort.read(cohort), Store(store), RunFolder(out)
     folder.require_ours()
-    options, stores = ExtractOptions.parse(given, "sweep"), _stores(planned, store)
+    options, stores = ExtractOptions.parse(given, "sweep"), _stores(plan, store)
     if options != ExtractOptions() and all(each.path != store.path for each in stores.values()):
         raise SettingsError(f"The extraction options are for {store.path}, which no trial uses.")
 
     def foresee(to_embed: Sequence[Slide]) -> None:
         refuse_errors(
-            [*missing_files(to_embed), *training_problems(cohort.slides, planned[0].settings)]
+            [*missing_files(to_embed), *training_problems(cohort.slides, plan.trials[0].settings)]
         )
 
     with ExitStack() as session:
         for each in stores.values():
             own = options if each.path == store.path else ExtractOptions()
             update_store(cohort.slides, each, *_unchanged_recipe(own, each), session, foresee)
-        runner = partial(on_ray_tune, gpus_per_trial=gpus_per_trial)
-        return complete_run(planned, cohort, stores, folder, runner).table
+        runner = on_ray_tune(session, gpus_per_trial)
+        return complete_run(plan, cohort, stores, folder, runner).table
 
 
 def report(out: PathLike, split: str = "test") -> str:
@@ -168,8 +167,8 @@ def report(out: PathLike, split: str = "test") -> str:
     return summary.text(Results(RunFolder(out)), split)
 
 
-def _stores(planned: Sequence["PlannedTrial"], default: Store) -> dict[str | None, Store]:
-    stores = {name: Store(name or default) for name in (t.settings.features for t in planned)}
+def _stores(plan: "Plan", default: Store) -> dict[str | None, Store]:
+    stores = {name: Store(name or default) for name in (t.settings.features for t in plan.trials)}
     for name, store in stores.items():
         if name and store.path != default.path and not store.exists:
             raise StoreError(f"`features` names {store.path}, which is no store. Extract it first.")

@@ -118,7 +118,7 @@ def test_the_survival_loss_is_the_likelihood_of_discrete_hazards():
 def test_a_patients_risk_is_the_mean_of_their_slides():
     logits = np.random.default_rng(0).normal(size=(3, 4))
     joined = SURVIVAL.patient(np.full(3, 5.0), logits)[1]
-    assert SURVIVAL.describe(joined)["risk"] == pytest.approx(
+    assert -np.cumprod(1 - expit(joined)).sum() == pytest.approx(
         -np.cumprod(1 - expit(logits), axis=1).sum(axis=1).mean()
     )
 

@@ -42,7 +42,7 @@ def test_a_sweep_writes_prints_and_mirrors_the_table_then_extends(arguments, cli
     assert status == 0
     results = pd.read_csv("out/results.csv")
     assert " ".join(results.columns) == "trial alpha backbone seed split context metric value bags"
-    assert len(results) == 4 * 2 * 5 * 7
+    assert len(results) == 4 * 2 * 5 * 14
     accuracy = results.query("metric == 'balanced_accuracy' and context == 'mean'")
     values = 100 * accuracy.query("split == 'test' and alpha == '100/0/0/0'")["value"]
     assert printed.splitlines()[2].endswith(f"{values.mean():.1f} ± {values.std():.1f}")
@@ -89,6 +89,19 @@ def test_stores_are_compared_across_folds_and_missing_weights_are_no_failure(arg
     mean = own.query("metric == 'balanced_accuracy'")["value"].mean()
     assert f"on its own, the mean test Balanced accuracy is {100 * mean:.1f}." in printed
     assert cli("sweep", "s.yaml", cohort, "store", "out", "features=absent")[0] == 1
+
+
+def test_a_search_runs_in_parallel_and_mirrors_every_trial(arguments):
+    settings = {"budget": 7, "finalists": 2, "confirm_seeds": 1, "epochs": 4, "lr": 1e-3}
+    results = pcmil.sweep("search", *arguments[1:], "out", **settings)
+    trials = results.groupby("trial")[["stage", "pruned"]].first()
+    assert (trials["stage"] == "search").sum() == 7
+    assert trials["pruned"].any()
+    mirrored = {run.data.tags["pcmil.trial"]: run.data.tags for run in runs_in("mlflow.db")[2]}
+    assert {name: tags["pruned"] == "true" for name, tags in mirrored.items()} == dict(
+        trials["pruned"]
+    )
+    assert "The search tried 7 settings" in pcmil.report("out")
 
 
 def test_a_trial_does_not_depend_on_what_ran_before_it(arguments):

@@ -3,10 +3,14 @@ from builders import write_text
 
 from pcmil.errors import SettingsError
 from pcmil.settings import shipped_files
-from pcmil.workflows.sweep_file import find_sweep, plan_trials
+from pcmil.workflows.sweep_file import find_sweep, plan_sweep
 
 TABLE_1 = """100/0/0/0 90/10/0/0 90/6/4/0 90/6/2/2 80/20/0/0 80/12/8/0 80/12/4/4 70/30/0/0
 70/18/12/0 70/18/6/6 60/40/0/0 60/24/16/0 60/24/8/8"""
+
+
+def plan_trials(path, overrides):
+    return plan_sweep(path, overrides).trials
 
 
 def points(sweep, **overrides):

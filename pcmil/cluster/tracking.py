@@ -18,7 +18,14 @@ from pcmil.reports.console import warn
 from pcmil.storage import fingerprint
 from pcmil.workflows import summary
 from pcmil.workflows.results import Results
-from pcmil.workflows.run_folder import TABLES, RunFolder, StoredScores, Trial, TrialRecord
+from pcmil.workflows.run_folder import (
+    TABLES,
+    RunFolder,
+    RunRecord,
+    StoredScores,
+    Trial,
+    TrialRecord,
+)
 
 MAX_NOTE_CHARACTERS = 8000
 
@@ -29,7 +36,8 @@ class Mirror:
         with self._attempt():
             self._connect()
 
-    def log_trial(self, trial: Trial) -> None:
+    def log_trial(self, run: RunRecord, trial: Trial) -> None:
+        self._run = run
         is_wanted = self._is_up and trial.id not in self._logged
         if is_wanted and (record := self._folder.finished(trial)):
             with self._attempt():
@@ -37,7 +45,7 @@ class Mirror:
 
     def log_results(self, results: Results) -> None:
         for trial in results.records:
-            self.log_trial(trial)
+            self.log_trial(results.run, trial)
         if self._is_up:
             with self._attempt():
                 self._log_results(results)
@@ -99,6 +107,7 @@ class Mirror:
 
     def _log_trial(self, trial: Trial, record: TrialRecord) -> None:
         tags = {"mlflow.parentRunId": self._parent, "pcmil.trial": trial.id}
+        tags |= {"stage": trial.stage, "pruned": str(record.pruned).lower()}
         run = self._create(self._run.label(trial), tags)
         points = [("best_epoch", float(record.best_epoch), 0), *_final_points(record)]
         for number, epoch in enumerate(record.epochs, start=1):
@@ -125,8 +134,7 @@ class Mirror:
         client.log_text(run, note, "table.md")
         client.set_tag(run, "mlflow.note.content", note[:MAX_NOTE_CHARACTERS])
         client.set_tag(run, "best", self._run.label(results.winner))
-        is_whole = len(results.records) == len(self._run.trials)
-        client.set_terminated(run, "FINISHED" if is_whole else "FAILED")
+        client.set_terminated(run, "FINISHED" if results.is_whole else "FAILED")
         client.set_tag(run, "pcmil.state", state)
 
     def _encoder_of(self, trial: Trial) -> dict[str, str]:

@@ -1,7 +1,9 @@
 """Run the trials that a run folder lacks, then write and mirror its results."""
 
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from functools import cached_property, partial
 
 from pcmil.cluster.session import ray_session
 from pcmil.cluster.tracking import Mirror
@@ -13,15 +15,20 @@ from pcmil.workflows.bag_counts import count_bags, describe_counts
 from pcmil.workflows.experiment import Experiment, Stores, prepare
 from pcmil.workflows.results import Results
 from pcmil.workflows.run_folder import RunFolder, RunRecord, Trial
+from pcmil.workflows.search import Search
 from pcmil.workflows.splitting import in_fold
-from pcmil.workflows.sweep_file import PlannedTrial
-from pcmil.workflows.trial import Banks, build_banks, run_trial
+from pcmil.workflows.sweep_file import Plan
+from pcmil.workflows.trial import Banks, Job, build_banks, run_trial
 
-Runner = Callable[[Experiment, Banks, Sequence[Trial], Callable[[Trial], None]], None]
+OnEnd = Callable[[Trial, str], None]  # with the reason, if it failed
+Runner = Callable[[Experiment, Banks, Iterator[Job], int | None, OnEnd], None]
+
+# A search learns only from trials that have ended, so it runs in at least this many waves.
+SEARCH_WAVES = 4
 
 
 def complete_run(
-    planned: Sequence[PlannedTrial],
+    plan: Plan,
     cohort: Cohort,
     stores: Stores,
     folder: RunFolder,
@@ -29,82 +36,157 @@ def complete_run(
     track: bool = True,
 ) -> Results:
     with exclusive(folder.path):
-        experiment = prepare(planned[0].settings, cohort, stores, folder)
-        record = experiment.record(planned)
-        trials = record.trials
-        folder.begin(record, cohort.slides, experiment.folds)
-        _announce(experiment, record)
-        todo = [trial for trial in trials if not folder.finished(trial)]
-        if len(todo) < len(trials):
-            say(f"{len(trials) - len(todo)} of {len(trials)} trials are already finished.")
-        if others := len({path.name for path in folder.trials.glob("*")} - {t.id for t in trials}):
-            warn(f"{folder.trials} keeps {others} other trials, which these results leave out.")
-        mirror = Mirror(folder) if track else None
+        experiment = prepare(plan.trials[0].settings, cohort, stores, folder)
+        run = _Run(experiment, cohort, stores, runner, track)
         try:
             shutil.rmtree(folder.scratch, ignore_errors=True)
-            for trial in todo:
-                shutil.rmtree(folder.trials / trial.id, ignore_errors=True)
-            if todo:
-                on_end = mirror.log_trial if mirror else lambda _: None
-                runner(experiment, build_banks(experiment, stores), todo, on_end)
+            if plan.search:
+                _search(run, plan)
+            else:
+                run.begin(experiment.record(plan.trials))
+            run.finish(run.record.trials if not plan.search else run.record.compared)
         finally:
             shutil.rmtree(folder.scratch, ignore_errors=True)
-        failed = sum(not folder.finished(trial) for trial in todo)
-        if failed < len(trials):
-            results = Results(folder)
-            results.save()
-            if mirror:
-                mirror.log_results(results)
-    if failed:
-        raise IncompleteError(
-            f"{failed} of {len(trials)} trials failed, for the reasons above. Any that finished "
-            "are saved, and running this again repeats only the others."
-        )
+        trials = run.record.trials
+        if others := len({path.name for path in folder.trials.glob("*")} - {t.id for t in trials}):
+            warn(f"{folder.trials} keeps {others} other trials, which these results leave out.")
+        if run.failed.issuperset(run.record.compared):
+            raise _incomplete(run)
+        results = Results(folder)
+        results.save()
+        if plan.search:
+            from pcmil.workflows.advice import advise
+
+            advise(results, experiment, stores)
+        if run.mirror:
+            run.mirror.log_results(results)
+    if run.failed:
+        raise _incomplete(run)
     return results
 
 
-def _announce(experiment: Experiment, record: RunRecord) -> None:
-    slides = next(iter(experiment.features.values())).slides
-    number, fold = next(iter(experiment.folds.items()))
-    if number is not None:
-        say(f"Fold {number} of {len(experiment.folds)}:")
-    say(describe_counts(count_bags(in_fold(slides, fold), experiment.task)))
-    for warning in record.warnings:
-        warn(warning)
-    for label, reason in record.not_run.items():
-        say(f"Not run: {label}. {reason}")
-
-
 def in_this_process(
-    experiment: Experiment,
-    banks: Banks,
-    trials: Sequence[Trial],
-    on_end: Callable[[Trial], None],
+    experiment: Experiment, banks: Banks, jobs: Iterator[Job], at_once: int | None, on_end: OnEnd
 ) -> None:
     import torch
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    for trial in trials:
-        with progress("Training", trial.settings.epochs, "epochs") as advance:
-            for _ in run_trial(experiment, banks, trial, device):
+    for job in jobs:
+        with progress("Training", job.trial.settings.epochs, "epochs") as advance:
+            for _ in run_trial(experiment, banks, job, device):
                 advance(1)
-        on_end(trial)
+        on_end(job.trial, "")
 
 
-def on_ray_tune(
-    experiment: Experiment,
-    banks: Banks,
-    trials: Sequence[Trial],
-    on_end: Callable[[Trial], None],
-    gpus_per_trial: float,
-) -> None:
-    with ray_session(), progress("Training", len(trials), "trials") as advance:
+def on_ray_tune(session: ExitStack, gpus_per_trial: float) -> Runner:
+    """Ray starts when it is first needed, and stays up until `session` closes."""
+
+    def runner(
+        experiment: Experiment, banks: Banks, jobs: Iterator[Job], at_once: int | None, end: OnEnd
+    ) -> None:
+        session.enter_context(ray_session())
         from pcmil.cluster.tuning import run_trials
 
+        run_trials(experiment, banks, jobs, at_once, gpus_per_trial, end)
+
+    return runner
+
+
+class _Run:
+    def __init__(
+        self, experiment: Experiment, cohort: Cohort, stores: Stores, runner: Runner, track: bool
+    ) -> None:
+        self.experiment, self._folder = experiment, experiment.folder
+        self._cohort, self._stores, self._runner, self._track = cohort, stores, runner, track
+        self.mirror: Mirror | None = None
+        self.failed: set[Trial] = set()
+
+    def begin(self, record: RunRecord) -> None:
+        self.plan(record)
+        self._folder.write_splits(self._cohort.slides, self.experiment.folds)
+        slides = next(iter(self.experiment.features.values())).slides
+        number, fold = next(iter(self.experiment.folds.items()))
+        if number is not None:
+            say(f"The first of {len(self.experiment.folds)} folds:")
+        say(describe_counts(count_bags(in_fold(slides, fold), self.experiment.task)))
+        for warning in record.warnings:
+            warn(warning)
+        for label, reason in record.not_run.items():
+            say(f"Not run: {label}. {reason}")
+        self.mirror = Mirror(self._folder) if self._track else None
+
+    def plan(self, record: RunRecord) -> None:
+        self.record = record
+        self._folder.plan(record)
+
+    def finish(self, trials: Sequence[Trial]) -> None:
+        todo = [trial for trial in trials if not self._folder.finished(trial)]
+        if len(todo) < len(trials):
+            say(f"{len(trials) - len(todo)} of {len(trials)} trials are already finished.")
+        if todo:
+            self.run("Training", len(todo), map(Job, todo))
+
+    def run(
+        self,
+        title: str,
+        count: int,
+        jobs: Iterator[Job],
+        at_once: int | None = None,
+        on_end: Callable[[Trial], None] | None = None,
+    ) -> None:
+        def started(job: Job) -> Job:
+            shutil.rmtree(self._folder.trials / job.trial.id, ignore_errors=True)
+            self.failed.add(job.trial)  # until it is known to have been saved
+            return job
+
         def ended(trial: Trial, failure: str) -> None:
-            if failure:
-                complain(f"{experiment.folder.record().label(trial)} failed: {failure}")
-            on_end(trial)
+            if self._folder.finished(trial):
+                self.failed.discard(trial)
+            else:
+                complain(f"{self.record.label(trial)} failed: {failure}")
+            if on_end:
+                on_end(trial)
+            if self.mirror:
+                self.mirror.log_trial(self.record, trial)
             advance(1)
 
-        run_trials(experiment, banks, trials, gpus_per_trial, ended)
+        # The progress of a single trial is its epochs.
+        with progress(title, 0 if self._runner is in_this_process else count, "trials") as advance:
+            self._runner(self.experiment, self._banks, map(started, jobs), at_once, ended)
+
+    @cached_property
+    def _banks(self) -> Banks:
+        return build_banks(self.experiment, self._stores)
+
+
+def _search(run: _Run, plan: Plan) -> None:
+    from pcmil.cluster.proposals import propose
+
+    assert plan.search
+    search = Search(plan, run.experiment, partial(propose, plan.search.sampler))
+    blank = run.experiment.record([]).model_copy(update={"search": plan.search})
+
+    def record(*finals: Trial) -> RunRecord:
+        return blank.model_copy(update={"trials": [*search.trials, *finals]})
+
+    def jobs(job: Job | None) -> Iterator[Job]:
+        while job:
+            run.plan(record())
+            yield job
+            job = search.next()
+
+    count, first = search.remaining, search.next()
+    run.begin(record() if first else record(*search.finals()))
+    if first:
+        at_once = max(plan.search.budget // SEARCH_WAVES, 2)
+        run.run("Searching", count, jobs(first), at_once, search.ended)
+        run.plan(record(*search.finals()))
+    if len(search.trials) < plan.search.budget:
+        say(f"The search ended after {len(search.trials)} trials: it found no other to try.")
+
+
+def _incomplete(run: _Run) -> IncompleteError:
+    return IncompleteError(
+        f"{len(run.failed)} of {len(run.record.trials)} trials failed, for the reasons above. Any "
+        "that finished are saved, and running this again repeats only the others."
+    )

@@ -1,7 +1,7 @@
 """Run a sweep's trials on Ray Tune. Trials save themselves, so Tune's own state is never needed."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ray import tune
@@ -10,62 +10,79 @@ from pcmil.cluster.session import nodes, worker_device
 from pcmil.errors import reason_for
 from pcmil.workflows.experiment import Experiment
 from pcmil.workflows.run_folder import Trial
-from pcmil.workflows.trial import Banks, run_trial
+from pcmil.workflows.trial import Banks, Job, run_trial
 
 RETRIES_AFTER_A_LOST_WORKER = 2
+MOST_AT_ONCE = 200
 
 
 def run_trials(
     experiment: Experiment,
     banks: Banks,
-    trials: Sequence[Trial],
+    jobs: Iterator[Job],
+    at_once: int | None,
     gpus_per_trial: float,
     on_end: Callable[[Trial, str], None],
 ) -> None:
-    """`on_end` gets each trial on the driver, with the reason if it failed."""
-    by_id = {trial.id: trial for trial in trials}
+    """`on_end` gets each trial on the driver, with the reason if it failed.
 
-    class Listener(tune.Callback):
-        def __reduce__(self) -> tuple[type, tuple[()]]:
-            """Tune pickles its callbacks for a restore that we never ask for."""
-            return tune.Callback, ()
-
-        def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
-            on_end(by_id[trial.config["trial"]], trial.last_result["failure"])
-
-        def on_trial_error(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
-            on_end(
-                by_id[trial.config["trial"]], "Its worker kept dying, perhaps for lack of memory."
-            )
-
+    With `at_once`, a job is drawn only when it can start, since it depends on those that ended.
+    """
     # One thread a trial: parallel trials beat parallel arithmetic, and sums keep one order.
     gpus = gpus_per_trial if any(node.gpus for node in nodes()) else 0
+    slots = sum(min(node.cpus, int(node.gpus / gpus)) if gpus else node.cpus for node in nodes())
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
     tune.Tuner(
         tune.with_resources(
-            tune.with_parameters(_train, experiment=experiment, banks=banks, trials=by_id),
+            tune.with_parameters(_train, experiment=experiment, banks=banks),
             {"cpu": 1, "gpu": gpus},
         ),
-        param_space={"trial": tune.grid_search(list(by_id))},
         tune_config=tune.TuneConfig(
-            reuse_actors=True, trial_dirname_creator=lambda trial: trial.trial_id
+            search_alg=_Jobs(jobs, on_end),
+            num_samples=-1,
+            max_concurrent_trials=max(min(at_once, slots), 1) if at_once else MOST_AT_ONCE,
+            reuse_actors=True,
+            trial_dirname_creator=lambda trial: trial.trial_id,
         ),
         run_config=tune.RunConfig(
             name="tune",
             storage_path=str(experiment.folder.scratch),
             verbose=0,
-            callbacks=[Listener()],
             failure_config=tune.FailureConfig(max_failures=RETRIES_AFTER_A_LOST_WORKER),
         ),
     ).fit()
 
 
-def _train(
-    config: dict[str, str], experiment: Experiment, banks: Banks, trials: dict[str, Trial]
-) -> dict[str, Any]:
-    trial = trials[config["trial"]]
+class _Jobs(tune.search.Searcher):
+    def __init__(self, jobs: Iterator[Job], on_end: Callable[[Trial, str], None]) -> None:
+        super().__init__()
+        self._jobs, self._on_end = jobs, on_end
+        self._trials: dict[str, Trial] = {}
+
+    def suggest(self, trial_id: str) -> dict[str, Job] | str:
+        job = next(self._jobs, None)
+        if job is None:
+            return self.FINISHED
+        self._trials[trial_id] = job.trial
+        return {"job": job}
+
+    def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
+        failure = (
+            "Its worker kept dying, perhaps for lack of memory." if error else result["failure"]
+        )
+        self._on_end(self._trials.pop(trial_id), failure)
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """Tune pickles and saves its searcher, for a restore that we never ask for."""
+        return tune.search.Searcher, ()
+
+    def save(self, checkpoint_path: str) -> None:
+        raise NotImplementedError
+
+
+def _train(config: dict[str, Job], experiment: Experiment, banks: Banks) -> dict[str, Any]:
     try:
-        for _ in run_trial(experiment, banks, trial, worker_device(threads=1)):
+        for _ in run_trial(experiment, banks, config["job"], worker_device(threads=1)):
             pass
     except Exception as error:  # it would fail in the same way again, so it is not retried
         return {"failure": reason_for(error)}

@@ -1,8 +1,10 @@
 """A trained model, with all that is needed to use it on new slides."""
 
 import warnings
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
+import numpy as np
 import pandas as pd
 import safetensors.torch
 import torch
@@ -10,15 +12,24 @@ import torch
 from pcmil.cohort.cohort import Cohort
 from pcmil.cohort.entry import Slide, parse_split
 from pcmil.errors import CohortError, StoreError, listing
+from pcmil.evaluation.calibration import Calibration
 from pcmil.features.recipe import Recipe
+from pcmil.features.shard import Shard
 from pcmil.features.store import Store
 from pcmil.mil.bags import make_bags, read_tiles, require_shards
-from pcmil.mil.model_files import FORMAT, RECORD_FILE, WEIGHTS_FILE, read_model_record
+from pcmil.mil.model_files import (
+    FORMAT,
+    RECORD_FILE,
+    WEIGHTS_FILE,
+    calibration_of,
+    read_model_record,
+    task_of,
+)
 from pcmil.mil.network import Network
+from pcmil.mil.regions import all_regions
 from pcmil.mil.scoring import score
 from pcmil.mil.settings import TrainSettings
 from pcmil.mil.tasks.base import Task
-from pcmil.mil.tasks.registry import TASKS
 from pcmil.storage import (
     PathLike,
     fingerprint,
@@ -34,11 +45,19 @@ def marks_of(slide: Slide, identity: str) -> tuple[str, str]:
     return fingerprint("patient", slide.patient), fingerprint("file", identity)
 
 
+@dataclass(frozen=True)
+class Regions:
+    cells: np.ndarray  # (regions, 2): column and row
+    tiles: np.ndarray  # how many each holds
+    logits: np.ndarray  # (regions, outputs)
+
+
 @dataclass(frozen=True, repr=False)
 class Model:
     network: Network
     settings: TrainSettings
     task: Task
+    calibration: dict[str, Calibration]  # by context, where validation had two classes
     recipe: Recipe
     epoch: int
     seen: dict[str, list[str]]  # for train and val, the `marks_of` its slides
@@ -56,6 +75,7 @@ class Model:
             "weights_sha256": sha256_of([folder / WEIGHTS_FILE]),
             "settings": self.settings.model_dump(),
             "task": self.task.model_dump(),
+            "calibration": {context: c.model_dump() for context, c in self.calibration.items()},
             "recipe": self.recipe.model_dump(),
             "epoch": self.epoch,
             "seen": self.seen,
@@ -70,13 +90,25 @@ class Model:
         record = read_model_record(folder)
         settings = TrainSettings.parse(record["settings"], str(folder / RECORD_FILE))
         recipe = Recipe(**record["recipe"])
-        task = TASKS[settings.task](**record["task"])
+        task, calibration = task_of(record), calibration_of(record)
         with torch.device("meta"):
             network = Network(recipe.width, task.outputs, settings)
         network.load_state_dict(
             safetensors.torch.load((folder / WEIGHTS_FILE).read_bytes()), assign=True
         )
-        return cls(network.eval(), settings, task, recipe, record["epoch"], record["seen"])
+        return cls(
+            network.eval(), settings, task, calibration, recipe, record["epoch"], record["seen"]
+        )
+
+    def calibration_of(self, context: str) -> Calibration:
+        """Where validation could not fit one, probabilities stay as they are."""
+        return self.calibration.get(context, Calibration())
+
+    def regions(self, shard: Shard, contexts: Sequence[str]) -> dict[str, Regions]:
+        """Every region that holds tissue, annotated or not."""
+        bags = {c: all_regions(shard.corners, shard.info.lattice, c) for c in contexts}
+        logits = self.network.score_slide(shard.features, bags) if bags else {}
+        return {c: Regions(b.regions, np.bincount(b.member), logits[c]) for c, b in bags.items()}
 
     def evaluate(
         self,
@@ -118,7 +150,7 @@ class Model:
             warnings.warn(note, stacklevel=2)
         bags = [make_bags(each, self.settings, self.task) for each in tiles]
         predictions = score(self.network, self.task, bags, lambda name: store.read(name).features)
-        scores = predictions.scores(by_patient)
+        scores = replace(predictions, calibration=self.calibration).scores(by_patient)
         return pd.DataFrame([{"context": context, **row} for context, row in scores.items()])
 
 

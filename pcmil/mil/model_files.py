@@ -4,6 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from pcmil.errors import StoreError
+from pcmil.evaluation.calibration import Calibration
+from pcmil.mil.tasks.base import Task
+from pcmil.mil.tasks.registry import TASKS
 from pcmil.storage import read_versioned, sha256_of
 
 FORMAT = 1
@@ -21,3 +24,11 @@ def read_model_record(folder: Path) -> dict[str, Any]:
             "model again, or repeat the command that made it."
         )
     return record
+
+
+def task_of(record: dict[str, Any]) -> Task:
+    return TASKS[record["task"]["name"]].model_validate(record["task"])
+
+
+def calibration_of(record: dict[str, Any]) -> dict[str, Calibration]:
+    return {context: Calibration(**values) for context, values in record["calibration"].items()}

@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 
-from pcmil.evaluation.metrics import Scores, mean_over_contexts
+from pcmil.evaluation.calibration import Calibration, calibrate, calibration_metrics
+from pcmil.evaluation.metrics import Sampled, Scores, mean_over_contexts
 from pcmil.mil.bags import SlideBags
 from pcmil.mil.tasks.base import Task
 
@@ -27,6 +28,7 @@ class Outcomes(NamedTuple):
 class Predictions:
     task: Task
     table: pd.DataFrame  # a row a bag, as in predictions.parquet
+    calibration: Mapping[str, Calibration] | None = None  # by context; None during training
 
     @classmethod
     def of(
@@ -56,7 +58,11 @@ class Predictions:
         return cls(task, pd.DataFrame(rows, columns=_ABOUT_A_BAG + _logit_columns(task)))
 
     def where(self, column: str, value: object) -> Self:
-        return type(self)(self.task, self.table[self.table[column] == value])
+        return replace(self, table=self.table[self.table[column] == value])
+
+    @property
+    def metrics(self) -> tuple[str, ...]:
+        return self.task.metrics + (() if self.calibration is None else self.task.calibrated)
 
     @property
     def datasets(self) -> list[str]:
@@ -71,12 +77,33 @@ class Predictions:
 
     def scores(self, patients: bool = True) -> dict[str, Scores]:
         """By context, for their `mean`, and by `patient`; each with its number of `bags`."""
-        table = {c: self.task.scores(*self.outcomes(c)[:2]) for c in self.task.contexts}
+        table = {context: self._scores(context) for context in self.task.contexts}
         bags = sum(scores["bags"] for scores in table.values())
-        table["mean"] = mean_over_contexts(table, self.task.metrics) | {"bags": bags}
+        table["mean"] = mean_over_contexts(table, self.metrics) | {"bags": bags}
         if patients and "patient" not in table:
-            table["patient"] = self.task.scores(*self.outcomes("patient")[:2])
+            table["patient"] = self._scores("patient")
         return table
+
+    def sampled(self, context: str, outcomes: Outcomes, weights: np.ndarray) -> Sampled:
+        """Each of `metrics` for a context's outcomes, with each row of (samples, bags) weights."""
+        values = self.task.sampled(outcomes.labels, outcomes.logits, weights)
+        if self.calibration is not None and self.task.calibrated:
+            fitted = self.calibration.get(context)
+            values |= calibration_metrics(outcomes.labels, outcomes.logits, weights, fitted)
+        return {name: values.get(name, np.full(len(weights), np.nan)) for name in self.metrics}
+
+    def fit_calibration(self) -> dict[str, Calibration]:
+        """For each context that has two classes. These must be validation's predictions."""
+        contexts = (*self.task.contexts, "patient") if self.task.calibrated else ()
+        fits = {context: calibrate(*self.outcomes(context)[:2]) for context in contexts}
+        return {context: fit for context, fit in fits.items() if fit}
+
+    def _scores(self, context: str) -> Scores:
+        outcomes = self.outcomes(context)
+        sampled = self.sampled(context, outcomes, np.ones((1, len(outcomes.labels))))
+        return {m: float(values[0]) for m, values in sampled.items()} | {
+            "bags": len(outcomes.labels)
+        }
 
     def _by_patient(self, slides: Outcomes) -> Outcomes:
         own = defaultdict(list)

@@ -96,19 +96,24 @@ def judge_region(tumor: int, normal: int, stroma: int, needed: int, rule: Region
     return Verdict.MOSTLY_STROMA
 
 
+def all_regions(corners: np.ndarray, lattice: Lattice, context: str) -> Bags:
+    """Every region that holds a tile, row by row, without labels."""
+    cells = lattice.regions(corners, context)
+    _, first, member = np.unique(
+        (cells[:, 1] << 32) + cells[:, 0], return_index=True, return_inverse=True
+    )
+    return Bags(member.astype(np.int32), np.full(len(first), np.nan), cells[first], Counter())
+
+
 def regional_bags(
     corners: np.ndarray, classes: np.ndarray, lattice: Lattice, context: str, rule: RegionRule
 ) -> Bags:
     """A bag holds all of its region's tiles, annotated or not."""
-    cells = lattice.regions(corners, context)
-    _, first, region_of = np.unique(
-        (cells[:, 1] << 32) + cells[:, 0], return_index=True, return_inverse=True
-    )
-    counts = np.bincount(4 * region_of + classes + 1, minlength=4 * len(first)).reshape(-1, 4)[
-        :, 1:
-    ]
+    every = all_regions(corners, lattice, context)
+    counts = np.bincount(4 * every.member + classes + 1, minlength=4 * len(every))
+    counts = counts.reshape(-1, 4)[:, 1:]
     needed = rule.tiles_needed(lattice)
-    bag_of = np.full(len(first), -1, np.int32)
+    bag_of = np.full(len(every), -1, np.int32)
     labels: list[int] = []
     dropped: Counter[str] = Counter()
     for region in np.flatnonzero(counts.any(axis=1)):
@@ -119,4 +124,4 @@ def regional_bags(
         else:
             bag_of[region] = len(labels)
             labels.append(verdict)
-    return Bags(bag_of[region_of], np.array(labels, int), cells[first[bag_of >= 0]], dropped)
+    return Bags(bag_of[every.member], np.array(labels, int), every.regions[bag_of >= 0], dropped)

@@ -48,6 +48,11 @@ class TrainingBags:
         """Those of the task that are trained on."""
         return [c for c in self.task.contexts if c in self.slide_contexts or c == "patient"]
 
+    @property
+    def annotated(self) -> int:
+        """The slides whose annotations are learnt from."""
+        return len(self.slides) - self.slide_contexts.count("slide")
+
     def draw(self, balance: str, rng: np.random.Generator) -> np.ndarray:
         """One epoch's bags, shuffled, with as many of each class as of any other."""
         if balance == "none" or not self.task.classes:

@@ -18,7 +18,7 @@ from pcmil.mil.sampling import TrainingBags
 from pcmil.mil.settings import FEATHER, TrainSettings
 from pcmil.mil.tasks.registry import TASKS, AnyTask
 from pcmil.storage import fingerprint, sha256_of
-from pcmil.workflows.run_folder import RunFolder, RunRecord, Trial
+from pcmil.workflows.run_folder import RunFolder, RunRecord, Stage, Trial
 from pcmil.workflows.splitting import Folds, fold_problems, in_fold, locked_patients, plan_folds
 from pcmil.workflows.sweep_file import PlannedTrial
 
@@ -56,14 +56,22 @@ class Experiment:
         recipe, given = self.features[settings.features].recipe, settings.backbone_weights
         return find_feather(recipe.encoder, recipe.width, Path(given) if given else None)
 
-    def identify(self, settings: TrainSettings, name: str | None = None) -> Trial:
-        """A trial's id changes with anything that could change its result."""
+    def identify(
+        self,
+        settings: TrainSettings,
+        name: str | None = None,
+        stage: Stage = "grid",
+        rules: str = "",
+    ) -> Trial:
+        """A trial's id changes with anything that could change its result, `rules` too."""
         weights = self.pretrained(settings)
         values = settings.model_dump() | {"backbone_weights": weights and sha256_of([weights])}
-        mark = fingerprint(values, self.features[settings.features].digest, self._splits_digest)
+        mark = fingerprint(
+            values, self.features[settings.features].digest, self._splits_digest, rules
+        )
         fold = "" if settings.fold is None else f"_fold{settings.fold}"
         start = f"{settings.alpha.replace('/', '-')}_seed{settings.seed}{fold}"
-        return Trial(id=f"{start}_{mark[:12]}", name=name, settings=settings)
+        return Trial(id=f"{start}_{mark[:12]}", name=name, settings=settings, stage=stage)
 
     def record(self, planned: Sequence[PlannedTrial]) -> RunRecord:
         """The plan, with a trial for each fold, and without those that lack their weights."""

@@ -9,11 +9,19 @@ import pandas as pd
 
 from pcmil.errors import StoreError
 from pcmil.evaluation.metrics import Scores
-from pcmil.evaluation.selection import rank, scorable
-from pcmil.mil.model_files import RECORD_FILE, WEIGHTS_FILE
+from pcmil.evaluation.objective import Objective, Standing
+from pcmil.evaluation.selection import scorable
+from pcmil.mil.model_files import (
+    RECORD_FILE,
+    WEIGHTS_FILE,
+    calibration_of,
+    read_model_record,
+    task_of,
+)
+from pcmil.mil.predictions import Predictions
 from pcmil.reports.spreadsheets import write_csv
 from pcmil.storage import write_bytes
-from pcmil.workflows.run_folder import RunFolder, StoredScores, Trial, from_stored
+from pcmil.workflows.run_folder import PREDICTIONS_FILE, RunFolder, StoredScores, Trial, from_stored
 
 
 class Results:
@@ -21,11 +29,11 @@ class Results:
         self.folder, self.run = folder, folder.record()
         records = {trial: folder.finished(trial) for trial in self.run.trials}
         self.records = {trial: record for trial, record in records.items() if record}
-        if not self.records:
-            raise StoreError(f"No trial in {folder.path} has finished. Run its command again.")
-        self.task = self.run.task
-        chosen = {trial.settings.metric for trial in self.run.trials}
-        self.metric = chosen.pop() if len(chosen) == 1 else self.task.metrics[0]
+        self.tested = [trial for trial in self.run.compared if trial in self.records]
+        if not self.tested:
+            what = "The search in {} has not" if self.run.search else "No trial in {} has"
+            raise StoreError(f"{what.format(folder.path)} finished. Run its command again.")
+        self.task, self.is_whole = self.run.task, len(self.records) == len(self.run.trials)
         self._keys = list(dict.fromkeys(["alpha", "backbone", "seed", *self.run.varied]))
         self._is_named = any(trial.name for trial in self.run.trials)
 
@@ -65,15 +73,23 @@ class Results:
     def groups(self) -> list[list[Trial]]:
         """The seeds and folds of each setting. One that lost any to a failure is left out."""
         groups = defaultdict(list)
-        for trial in self.run.trials:
+        for trial in self.run.compared:
             groups[trial.settings.without_repeats].append(trial)
         complete = [group for group in groups.values() if all(t in self.records for t in group)]
-        return complete or [[trial] for trial in self.records]
+        return complete or [[trial] for trial in self.tested]
 
     @cached_property
     def winners(self) -> list[Trial]:
         """The best setting over its seeds and folds."""
-        return max(self.groups, key=self._rank)
+        groups = [group for group in self.groups if group[0].stage != "baseline"] or self.groups
+        best, search = max(groups, key=self._rank), self.run.search
+        if not (search and search.objective == "pareto"):
+            return best
+        enough = self._rank(best)[1] - search.margin
+        near = sorted(
+            (g for g in groups if self._rank(g)[1] >= enough), key=self._rank, reverse=True
+        )
+        return min(near, key=lambda group: self.records[group[0]].annotated)
 
     @cached_property
     def winner(self) -> Trial:
@@ -89,8 +105,22 @@ class Results:
         return chosen
 
     @cached_property
-    def chosen_on(self) -> list[str]:
-        return scorable(self.scores(self.records, "val"), self.task.contexts, self.task.metrics[0])
+    def objective(self) -> Objective:
+        task, first = self.task, self.tested[0].settings
+        contexts = scorable(self.scores(self.tested, "val"), task.contexts, task.metrics[0])
+        if self.run.search:  # whose first finalists are the slide-only baseline's
+            baseline = [
+                t for t in self.tested if t.settings.without_repeats == first.without_repeats
+            ]
+            return self.run.search.objective_for(first, contexts, self.scores(baseline, "val"))
+        agree = all(trial.settings.metric == first.metric for trial in self.run.trials)
+        return Objective(first.metric if agree else task.metrics[0], contexts)
+
+    def predictions(self, trial: Trial) -> Predictions:
+        """Of its validation and test bags, with the calibration that was fitted on the first."""
+        folder = self.folder.trials / trial.id
+        model, table = read_model_record(folder), pd.read_parquet(folder / PREDICTIONS_FILE)
+        return Predictions(task_of(model), table, calibration_of(model))
 
     def scores(self, trials: Iterable[Trial], split: str) -> list[dict[str, Scores]]:
         return [from_stored(self.records[trial].scores[split]) for trial in trials]
@@ -100,6 +130,8 @@ class Results:
         columns = {"trial": trial.id} | {key: getattr(trial.settings, key) for key in self._keys}
         if self.run.held_out:
             columns["held_out"] = ", ".join(self.run.held_out[trial.settings.fold or 0])
+        if self.run.search:
+            columns |= {"stage": trial.stage, "pruned": self.records[trial].pruned}
         return columns | ({"name": trial.name} if self._is_named else {})
 
     def save(self) -> None:
@@ -115,8 +147,8 @@ class Results:
             source = self.folder.trials / self.winner.id / name
             write_bytes(self.folder.best / name, source.read_bytes())
 
-    def _rank(self, trials: Sequence[Trial]) -> tuple[float, float]:
-        return rank(self.scores(trials, "val"), self.chosen_on, self.metric)
+    def _rank(self, trials: Sequence[Trial]) -> Standing:
+        return self.objective.standing(self.scores(trials, "val"))
 
     def _long(self, contexts: Sequence[str]) -> pd.DataFrame:
         return pd.DataFrame(
@@ -129,6 +161,6 @@ class Results:
     def _rows(self, scores: StoredScores, contexts: Iterable[str]) -> Iterator[dict[str, Any]]:
         for context in contexts:
             bags = int(scores[context]["bags"] or 0)
-            for metric in self.task.metrics:
+            for metric in self.task.metrics + self.task.calibrated:
                 value = scores[context][metric]
                 yield {"context": context, "metric": metric, "value": value, "bags": bags}

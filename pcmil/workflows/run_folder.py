@@ -4,7 +4,7 @@ import math
 import shutil
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import pandas as pd
 
@@ -19,12 +19,23 @@ from pcmil.mil.tasks.registry import AnyTask
 from pcmil.reports.spreadsheets import unquoted, write_csv
 from pcmil.settings import Settings
 from pcmil.storage import PathLike, local_path, read_versioned, write_json
+from pcmil.workflows.search_settings import SearchSettings
 
 FORMAT = 1
-TABLES = ("results.csv", "results_by_patient.csv", "results_by_dataset.csv", "bags.csv")
+CURVE_FILE, NEXT_FILE = "annotation_curve.csv", "annotate_next.csv"
+TABLES = (
+    "results.csv",
+    "results_by_patient.csv",
+    "results_by_dataset.csv",
+    "bags.csv",
+    CURVE_FILE,
+    NEXT_FILE,
+)
 FOLDS_FILE = "folds.csv"
 PREDICTIONS_FILE = "predictions.parquet"
 
+# A search's finalists are confirmed beside a slide-only baseline, which may be one of them.
+Stage = Literal["grid", "search", "final", "baseline"]
 StoredScores = dict[str, dict[str, float | None]]  # by context, then metric; None is undefined
 
 
@@ -32,6 +43,7 @@ class Trial(Settings):
     id: str
     name: str | None
     settings: TrainSettings
+    stage: Stage = "grid"
 
 
 class RunRecord(Settings):
@@ -44,10 +56,18 @@ class RunRecord(Settings):
     trials: list[Trial]
     not_run: dict[str, str]  # the reason, by name
     warnings: list[str]
+    search: SearchSettings | None = None
+
+    @property
+    def compared(self) -> list[Trial]:
+        """Those that are tested."""
+        return [trial for trial in self.trials if trial.stage != "search"]
 
     @cached_property
     def varied(self) -> list[str]:
-        settings = [trial.settings.model_dump() for trial in self.trials]
+        if self.search:
+            return list(self.search.settings)
+        settings = [vars(trial.settings) for trial in self.trials]
         values = {key: {each[key] for each in settings} for key in TrainSettings.model_fields}
         values["backbone_weights"].discard(None)  # only one backbone has any
         return [key for key in values if len(values[key]) > 1]
@@ -62,15 +82,29 @@ class RunRecord(Settings):
 class EpochRecord(Settings):
     train_loss: float
     val: StoredScores
+    best: int  # the best epoch so far
 
 
 class TrialRecord(Settings):
     format: int = FORMAT
-    best_epoch: int
+    pruned: bool
     mix: dict[str, dict[str, int]]
     scores: dict[str, StoredScores]  # by split
     scores_by_dataset: dict[str, dict[str, StoredScores]]  # by split, then dataset
     epochs: list[EpochRecord]
+
+    @property
+    def best_epoch(self) -> int:
+        return self.epochs[-1].best
+
+    @property
+    def annotated(self) -> int:
+        """The training slides whose annotations were learnt from."""
+        return sum(counts["slides"] for context, counts in self.mix.items() if context != "slide")
+
+    def best_by(self, epoch: int) -> dict[str, Scores]:
+        """The validation scores of the model that stopping after `epoch` would have kept."""
+        return from_stored(self.epochs[self.epochs[:epoch][-1].best - 1].val)
 
 
 def to_stored(scores: dict[str, Scores]) -> StoredScores:
@@ -111,15 +145,16 @@ class RunFolder:
             raise StoreError(f"{self.path} is no run folder. Give the OUT of `sweep` or `train`.")
         return RunRecord.parse(read_versioned(self.record_path, FORMAT), str(self.record_path))
 
-    def begin(
-        self, record: RunRecord, slides: Sequence[Slide], folds: Mapping[int | None, Fold]
-    ) -> None:
+    def plan(self, record: RunRecord) -> None:
         if self.record_path.exists() and self.record().trials != record.trials:
             # They would pass for this plan's until it ends. Their trials can give them again.
             shutil.rmtree(self.best, ignore_errors=True)
-            for name in (*TABLES, FOLDS_FILE):
+            for name in TABLES:
                 (self.path / name).unlink(missing_ok=True)
         write_json(self.record_path, record.model_dump())
+
+    def write_splits(self, slides: Sequence[Slide], folds: Mapping[int | None, Fold]) -> None:
+        (self.path / FOLDS_FILE).unlink(missing_ok=True)
         patients = {slide.slide_id: slide.patient_id for slide in slides}
         if None not in folds:
             listed = [

@@ -12,7 +12,7 @@ from pcmil.workflows.results import Results
 
 def text(results: Results, split: str = "test") -> str:
     tables = _tables(results, split)
-    if not all(trial.settings.is_slide_only for trial in results.records):
+    if not all(trial.settings.is_slide_only for trial in results.tested):
         tables["Realised mix"] = _realised(results)
     return as_text(tables) + "\n\n" + "\n".join(notes(results, split))
 
@@ -24,10 +24,17 @@ def markdown(results: Results) -> str:
 
 def notes(results: Results, split: str) -> Iterator[str]:
     run, task, winner = results.run, results.task, results.winner
-    if len(results.records) < len(run.trials):
+    if not results.is_whole:
         yield f"Only {len(results.records)} of {len(run.trials)} trials have finished."
     for label, reason in run.not_run.items():
         yield f"Not run: {label}. {reason}"
+    if run.search:
+        searched = [record for t, record in results.records.items() if t.stage == "search"]
+        yield (
+            f"The search tried {len(searched)} settings in {sum(len(r.epochs) for r in searched)} "
+            f"epochs, and pruned {sum(r.pruned for r in searched)}. The tables hold its finalists "
+            "and the slide-only model, trained again on fresh seeds."
+        )
     by_fold = {trial.settings.fold: trial for trial in results.winners}
     scores = results.scores(by_fold.values(), split)
     counts = (f"{c} {sum(each[c]['bags'] for each in scores):,.0f}" for c in task.contexts)
@@ -38,25 +45,29 @@ def notes(results: Results, split: str) -> Iterator[str]:
     printed = ["mean"] if results.by_patient is None else ["mean", "patient"]
     if any(pd.isna(each[c][task.metrics[0]]) for each in scores for c in printed):
         yield f"{MISSING}: there the labels lack {task.needs}, so the metric is undefined."
-    title = METRICS[results.metric].title
-    yield (
-        f"Best on validation ({title} over {', '.join(results.chosen_on)}, then loss): "
-        f"{run.label(winner)}, epoch {results.records[winner].best_epoch}."
-    )
+    title = METRICS[results.objective.metric].title
+    rule = f"{title} over {', '.join(results.objective.contexts)}, then loss"
+    if run.search and run.search.objective == "regional":
+        rule += f"; slides within {run.search.margin:g} of slide-only"
+    if run.search and run.search.objective == "pareto":
+        rule = f"the fewest annotated slides within {run.search.margin:g} of the best {rule}"
+    epoch = results.records[winner].best_epoch
+    yield f"Best on validation ({rule}): {run.label(winner)}, epoch {epoch}."
     if len(by_fold) > 1 and len(results.groups) > 1:
         honest = results.scores(results.winners_within_folds, "test")
-        value = fmean(each["mean"][results.metric] for each in honest)
+        value = fmean(each["mean"][results.objective.metric] for each in honest)
         yield (
             "That choice pools the folds' validation patients, whom other folds test. With each "
-            f"fold choosing on its own, the mean test {title} is {shown(value, results.metric)}."
+            f"fold choosing on its own, the mean test {title} is {shown(value, results.objective.metric)}."
         )
 
 
 def _tables(results: Results, split: str) -> dict[str, pd.DataFrame]:
     task, table = results.task, pd.concat([results.table, results.by_patient], ignore_index=True)
+    table = _tested(results, table)
     contexts = [*task.contexts, "mean"] if len(task.contexts) > 1 else [*task.contexts]
     contexts += [] if results.by_patient is None else ["patient"]
-    metrics = list(dict.fromkeys([*task.headlines, results.metric]))
+    metrics = list(dict.fromkeys([*task.headlines, results.objective.metric]))
     tables = context_tables(table, split, metrics, contexts)
     if results.run.held_out:
         apart = table.rename(columns={"held_out": "held out"})
@@ -65,7 +76,16 @@ def _tables(results: Results, split: str) -> dict[str, pd.DataFrame]:
     return tables
 
 
+def _tested(results: Results, table: pd.DataFrame) -> pd.DataFrame:
+    own = table[table["trial"].isin([trial.id for trial in results.tested])]
+    return own.drop(columns=["stage", "pruned"], errors="ignore")
+
+
 def _realised(results: Results) -> pd.DataFrame:
-    means = results.mixes.groupby(["alpha", "context"], sort=False)[["slides", "bags"]].mean()
+    means = (
+        _tested(results, results.mixes)
+        .groupby(["alpha", "context"], sort=False)[["slides", "bags"]]
+        .mean()
+    )
     joined = means.groupby("alpha", sort=False).agg(lambda n: "/".join(f"{v:.0f}" for v in n))
     return joined.reset_index().set_axis(["alpha", "training slides", "their bags"], axis=1)

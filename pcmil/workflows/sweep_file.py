@@ -10,8 +10,11 @@ from typing import Any
 
 from pcmil.errors import SettingsError, listing
 from pcmil.mil.settings import FEATHER, SharedSettings, TrainSettings
+from pcmil.mil.tasks.registry import TASKS
 from pcmil.settings import Settings, read_yaml, shipped_files
 from pcmil.storage import PathLike, local_path
+from pcmil.workflows.search_settings import SearchSettings
+from pcmil.workflows.search_space import searched_values
 
 MAX_TRIALS = 10_000
 
@@ -20,12 +23,20 @@ class SweepFile(Settings):
     base: dict[str, Any] = {}
     grid: dict[str, Any] = {}
     trials: list[dict[str, Any]] = []
+    search: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)
 class PlannedTrial:
     settings: TrainSettings
     name: str | None = None
+
+
+@dataclass(frozen=True)
+class Plan:
+    trials: list[PlannedTrial]  # of a search, only the settings that it starts from
+    search: SearchSettings | None = None
+    searches_alpha: bool = False
 
 
 def find_sweep(sweep: PathLike) -> Path:
@@ -38,10 +49,34 @@ def find_sweep(sweep: PathLike) -> Path:
     raise SettingsError(f"There is no sweep at {path}. Shipped sweeps: {listing(shipped)}.")
 
 
-def plan_trials(path: Path | None, overrides: Mapping[str, Any]) -> list[PlannedTrial]:
+def plan_sweep(path: Path | None, overrides: Mapping[str, Any]) -> Plan:
     """An override replaces the axis or setting of its name, and may itself list several values."""
     where = str(path or "train")
     sweep = SweepFile.parse(read_yaml(path) if path else {}, where)
+    if sweep.search is None:
+        return Plan(_plan_trials(sweep, overrides, where))
+    own = {key: value for key, value in overrides.items() if key in SearchSettings.model_fields}
+    overrides = {key: value for key, value in overrides.items() if key not in own}
+    search = SearchSettings.parse(sweep.search | own, f"{where}, search")
+    free = {key: values for key, values in search.settings.items() if key not in overrides}
+    search = search.model_copy(update={"settings": free})
+    trials = _plan_trials(sweep, overrides, where)
+    base = trials[0].settings
+    if len(trials) > 1 or base.is_cross_validated:
+        raise SettingsError(
+            f"{where}: a search takes one value of each setting, and no folds. List values to try "
+            "under `search: settings:`, or cross-validate its winner afterwards."
+        )
+    if search.metric(base) not in (metrics := TASKS[base.task].metrics):
+        raise SettingsError(
+            f"{where}: `objective` is {search.objective!r}. Choose from {', '.join(metrics)}, "
+            "regional or pareto."
+        )
+    searched_values(search, base)
+    return Plan(trials, search, "alpha" not in {*sweep.base, *sweep.grid, *overrides})
+
+
+def _plan_trials(sweep: SweepFile, overrides: Mapping[str, Any], where: str) -> list[PlannedTrial]:
     axes = {key: _axis(key, values) for key, values in {**sweep.grid, **overrides}.items()}
     rows = sweep.trials or [{}]
     if empty := [key for key, values in axes.items() if not values]:

@@ -1,9 +1,11 @@
 """Run one trial, and save it."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import pandas as pd
 
+from pcmil.evaluation.objective import Objective, Standing
 from pcmil.mil.bags import SlideBags
 from pcmil.mil.feature_bank import FeatureBank
 from pcmil.mil.model import Model, marks_of
@@ -16,6 +18,19 @@ from pcmil.workflows.run_folder import PREDICTIONS_FILE, EpochRecord, Trial, Tri
 Banks = Mapping[str | None, FeatureBank]  # by the setting `features`
 
 
+@dataclass(frozen=True)
+class Job:
+    trial: Trial
+    objective: Objective | None = None
+    bars: Mapping[int, Standing] = field(default_factory=dict)  # to reach, by epoch
+
+    def gives_up(self, epoch: Epoch) -> bool:
+        if self.objective is None or epoch.number not in self.bars:
+            return False
+        scores = epoch.best.validation.scores(patients=False)
+        return self.objective.standing([scores]) < self.bars[epoch.number]
+
+
 def build_banks(experiment: Experiment, stores: Stores) -> Banks:
     used = {slide_id for fold in experiment.folds.values() for slide_id in fold.splits}
     return {
@@ -24,32 +39,37 @@ def build_banks(experiment: Experiment, stores: Stores) -> Banks:
     }
 
 
-def run_trial(experiment: Experiment, banks: Banks, trial: Trial, device: str) -> Iterator[Epoch]:
+def run_trial(experiment: Experiment, banks: Banks, job: Job, device: str) -> Iterator[Epoch]:
     """Yield each epoch. After the last, score the best one's model and save the trial."""
-    settings = trial.settings
+    trial, settings = job.trial, job.trial.settings
     bank, features = banks[settings.features], experiment.features[settings.features]
     bags, validation = experiment.training_bags(settings), experiment.split(settings, "val")
     pretrained, curves = experiment.pretrained(settings), []
     for epoch in train_epochs(bags, validation, bank, settings, device, pretrained):
-        curves.append(EpochRecord(train_loss=epoch.train_loss, val=to_stored(epoch.validation)))
+        scores = to_stored(epoch.validation)
+        curves.append(EpochRecord(train_loss=epoch.train_loss, val=scores, best=epoch.best.number))
         yield epoch
+        if pruned := job.gives_up(epoch):
+            break
     best, folder = epoch.best, experiment.folder.trials / trial.id
-    predictions = {
-        "val": best.validation,
-        "test": score(
-            best.network, bags.task, experiment.split(settings, "test"), bank.__getitem__
-        ),
-    }
+    predictions = {"val": best.validation}
+    if trial.stage != "search":  # of a search, only the finalists see the test split
+        test = experiment.split(settings, "test")
+        predictions["test"] = score(best.network, bags.task, test, bank.__getitem__)
+    calibration = best.validation.fit_calibration()
+    predictions = {split: replace(p, calibration=calibration) for split, p in predictions.items()}
     seen = {
         "train": _marks(bags.slides, features.identities),
         "val": _marks(validation, features.identities),
     }
-    Model(best.network, settings, bags.task, features.recipe, best.number, seen).save(folder)
+    Model(best.network, settings, bags.task, calibration, features.recipe, best.number, seen).save(
+        folder
+    )
     with writing(folder / PREDICTIONS_FILE) as file:
         tables = [each.table for each in predictions.values() if len(each.table)]
         pd.concat(tables).to_parquet(file, index=False)
     record = TrialRecord(
-        best_epoch=best.number,
+        pruned=pruned,
         mix=bags.mix(settings.alpha),
         scores={split: to_stored(each.scores()) for split, each in predictions.items()},
         scores_by_dataset={

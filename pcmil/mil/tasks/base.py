@@ -1,7 +1,7 @@
 """What every task provides. A bag's label is one number, and its logits are a row."""
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, ClassVar, Self
 
 import numpy as np
 
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 class Task(Settings):
     metrics: ClassVar[tuple[str, ...]]  # the first chooses epochs and winners, unless `select_on`
+    calibrated: ClassVar[tuple[str, ...]] = ()  # further metrics, of a finished model
     headlines: ClassVar[tuple[str, ...]]  # those that are printed
     needs: ClassVar[str]  # what a split must have to be scored
     has_regions: ClassVar[bool] = False
@@ -73,14 +74,10 @@ class Task(Settings):
 
     def scores(self, labels: np.ndarray, logits: np.ndarray) -> Scores:
         sampled = self.sampled(labels, logits, np.ones((1, len(labels))))
-        return {name: float(sampled[name][0]) for name in self.metrics} | {"bags": len(labels)}
+        return {name: float(sampled[name][0]) for name in self.metrics}
 
     def patient(self, labels: np.ndarray, logits: np.ndarray) -> tuple[float, np.ndarray] | None:
         """One label and one row of logits from a patient's slides, if there can be one."""
-        raise NotImplementedError
-
-    def describe(self, logits: np.ndarray) -> dict[str, Any]:
-        """One bag's prediction, as the cells of a table."""
         raise NotImplementedError
 
     def _unreadable(self, slides: Sequence[Slide]) -> Iterator[Problem]:

@@ -1,7 +1,7 @@
 """Cancer or not, with one logit."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
@@ -20,6 +20,10 @@ if TYPE_CHECKING:
 class Binary(Task):
     headlines = ("balanced_accuracy", "specificity_at_98", "auc")
     metrics = (*headlines, "macro_f1", "sensitivity", "specificity", "loss")
+    calibrated = (
+        *("calibrated_balanced_accuracy", "specificity_at_val_98", "sensitivity_at_val_98"),
+        *("ece", "calibrated_ece", "brier", "calibrated_brier"),
+    )
     needs = "both classes"
     has_regions = True
 
@@ -50,6 +54,3 @@ class Binary(Task):
     def patient(self, labels: np.ndarray, logits: np.ndarray) -> tuple[float, np.ndarray]:
         """Cancer on any slide is cancer."""
         return labels.max(), logits.max(axis=0)
-
-    def describe(self, logits: np.ndarray) -> dict[str, Any]:
-        return {"probability": float(np.exp(-np.logaddexp(0, -logits[0])))}

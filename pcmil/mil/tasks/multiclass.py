@@ -1,7 +1,7 @@
 """Several classes in no order, such as subtypes."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 import numpy as np
 
@@ -24,6 +24,7 @@ MAX_CLASSES = 200
 class Classes(Task):
     """A softmax over `classes`."""
 
+    calibrated = ("ece", "calibrated_ece", "brier", "calibrated_brier")
     needs = "two classes"
 
     @staticmethod
@@ -62,10 +63,6 @@ class Classes(Task):
 
     def sampled(self, labels: np.ndarray, logits: np.ndarray, weights: np.ndarray) -> Sampled:
         return class_metrics(labels, logits, weights)
-
-    def describe(self, logits: np.ndarray) -> dict[str, Any]:
-        chances = zip(self.classes, np.exp(log_softmax(logits)).tolist(), strict=True)
-        return {"class": self.classes[logits.argmax()]} | {f"p_{c}": p for c, p in chances}
 
 
 class Multiclass(Classes):

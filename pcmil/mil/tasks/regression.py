@@ -1,6 +1,6 @@
 """A measurement. The model's output is in standard deviations of the training labels."""
 
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 import numpy as np
 
@@ -48,6 +48,3 @@ class Regression(Task):
 
     def patient(self, labels: np.ndarray, logits: np.ndarray) -> tuple[float, np.ndarray]:
         return labels.mean(), logits.mean(axis=0)
-
-    def describe(self, logits: np.ndarray) -> dict[str, Any]:
-        return {"value": float(self.centre + self.spread * logits[0])}

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 import numpy as np
 
@@ -87,10 +87,6 @@ class Survival(Task):
         survived = _log_survival(logits)
         ended = np.logaddexp.reduce(survived + logits, axis=0)
         return labels[0], ended - np.logaddexp.reduce(survived, axis=0)
-
-    def describe(self, logits: np.ndarray) -> dict[str, Any]:
-        curve = zip(self.edges, np.exp(_log_survival(logits)).tolist(), strict=False)
-        return {"risk": float(_risk(logits))} | {f"survival_past_{t:g}": s for t, s in curve}
 
 
 def _log_survival(logits: np.ndarray) -> np.ndarray:
