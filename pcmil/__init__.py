@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import Any
 
 _HOMES = {
+    "Backbone": "pcmil.mil.backbones.base",
     "Cohort": "pcmil.cohort.cohort",
     "Model": "pcmil.mil.model",
     "PcmilError": "pcmil.errors",
