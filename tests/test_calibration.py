@@ -45,7 +45,7 @@ def test_thresholds_are_the_best_that_validation_allows(seed, bags, offset):
     called = logits >= np.unique(logits)[:, None]
     best = (called[:, labels == 1].mean(axis=1) + 1 - called[:, labels == 0].mean(axis=1)).max() / 2
     assert found["calibrated_balanced_accuracy"] == pytest.approx(
-        best, abs=0 if best > 0.5 else 0.5
+        best, abs=1e-9 if best > 0.5 else 0.5
     )
     assert (
         found["sensitivity_at_val_98"] >= 0.98 > (logits[labels == 1] > fitted.threshold_98).mean()

@@ -150,7 +150,7 @@ def test_the_regional_objective_holds_slides_to_the_slide_only_model():
         TrainSettings(select_on="auc"), ["slide", "1mm"], run(0.9, 0.5)
     )
     order = [run(0.7, 1), run(0.84, 0.9), run(1, 0.6), run(0.85, 0.7), run(0.85, 0.7, loss=0.5)]
-    assert sorted(order[::-1], key=objective.standing) == order
+    assert sorted(order, key=objective.standing, reverse=True) == order[::-1]
     assert max(order, key=Objective("auc", ["slide", "1mm"]).standing) == run(0.84, 0.9)
 
 

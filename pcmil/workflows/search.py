@@ -133,8 +133,8 @@ class Search:
         for trial in self.trials:
             point, record = self._space.point_of(trial.settings), self._records.get(trial)
             if point is not None and record:
-                costs = [-record.annotated] if self._search.objective == "pareto" else []
-                seen.append(Observation(point, (order.index(standings[trial]), *costs)))
+                costs = [-float(record.annotated)] if self._search.objective == "pareto" else []
+                seen.append(Observation(point, (float(order.index(standings[trial])), *costs)))
             elif point is not None and trial in self._running:
                 seen.append(Observation(point, None))
         return seen

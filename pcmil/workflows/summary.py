@@ -42,8 +42,7 @@ def notes(results: Results, split: str) -> Iterator[str]:
     repeats = {"seeds": len({t.settings.seed for t in results.winners}), "folds": len(by_fold)}
     if over := " and ".join(f"{count} {what}" for what, count in repeats.items() if count > 1):
         yield f"Cells are mean ± SD over {over}."
-    printed = ["mean"] if results.by_patient is None else ["mean", "patient"]
-    if any(pd.isna(each[c][task.metrics[0]]) for each in scores for c in printed):
+    if any(pd.isna(each["mean"][task.metrics[0]]) for each in scores):
         yield f"{MISSING}: there the labels lack {task.needs}, so the metric is undefined."
     title = METRICS[results.objective.metric].title
     rule = f"{title} over {', '.join(results.objective.contexts)}, then loss"
@@ -55,10 +54,11 @@ def notes(results: Results, split: str) -> Iterator[str]:
     yield f"Best on validation ({rule}): {run.label(winner)}, epoch {epoch}."
     if len(by_fold) > 1 and len(results.groups) > 1:
         honest = results.scores(results.winners_within_folds, "test")
-        value = fmean(each["mean"][results.objective.metric] for each in honest)
+        metric = results.objective.metric
+        value = fmean(each["mean"][metric] for each in honest)
         yield (
             "That choice pools the folds' validation patients, whom other folds test. With each "
-            f"fold choosing on its own, the mean test {title} is {shown(value, results.objective.metric)}."
+            f"fold choosing on its own, the mean test {title} is {shown(value, metric)}."
         )
 
 
@@ -66,7 +66,9 @@ def _tables(results: Results, split: str) -> dict[str, pd.DataFrame]:
     task, table = results.task, pd.concat([results.table, results.by_patient], ignore_index=True)
     table = _tested(results, table)
     contexts = [*task.contexts, "mean"] if len(task.contexts) > 1 else [*task.contexts]
-    contexts += [] if results.by_patient is None else ["patient"]
+    patients = table[(table["context"] == "patient") & (table["metric"] == task.metrics[0])]
+    if results.by_patient is not None and patients["value"].notna().any():
+        contexts.append("patient")
     metrics = list(dict.fromkeys([*task.headlines, results.objective.metric]))
     tables = context_tables(table, split, metrics, contexts)
     if results.run.held_out:
