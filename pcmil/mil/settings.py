@@ -15,7 +15,7 @@ from pcmil.mil.tasks.registry import TASKS, TaskName
 PathText = Annotated[
     str | None, BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v or None)
 ]
-FEATHER = "abmil-feather"
+
 _TASK_SYNONYMS = {"ordinal": "grading", "multi-class": "multiclass", "multi_class": "multiclass"}
 
 

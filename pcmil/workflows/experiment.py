@@ -12,10 +12,10 @@ from pcmil.cohort.problems import refuse_errors
 from pcmil.errors import PcmilError, SettingsError, listing
 from pcmil.features.recipe import Recipe
 from pcmil.features.store import Store
-from pcmil.mil.backbones.registry import backbone_class
+from pcmil.mil.backbones.registry import FEATHER, backbone_class
 from pcmil.mil.bags import SlideBags, make_bags, read_tiles, require_shards, with_or_without_regions
 from pcmil.mil.sampling import TrainingBags
-from pcmil.mil.settings import FEATHER, TrainSettings
+from pcmil.mil.settings import TrainSettings
 from pcmil.mil.tasks.registry import TASKS, AnyTask
 from pcmil.storage import fingerprint, sha256_of
 from pcmil.workflows.run_folder import RunFolder, RunRecord, Stage, Trial

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from pcmil.errors import SettingsError, listing
-from pcmil.mil.settings import FEATHER, SharedSettings, TrainSettings
+from pcmil.mil.backbones.registry import FEATHER
+from pcmil.mil.settings import SharedSettings, TrainSettings
 from pcmil.mil.tasks.registry import TASKS
 from pcmil.settings import Settings, read_yaml, shipped_files
 from pcmil.storage import PathLike, local_path
