@@ -6,6 +6,9 @@
 The plain script makes one read_region call a tile, and uses torchvision's transforms and a
 DataLoader with batches of 64. It is handed the tiles' positions, and writes one file at the end.
 Without COHORT, the demo's synthetic slides are used. A GPU is used if there is one.
+
+The steady rate leaves out the first tenth of the batches. Start-up is all the time that this rate
+does not explain.
 """
 
 import argparse
@@ -13,10 +16,12 @@ import csv
 import os
 import tempfile
 import threading
+import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import cv2
 import numpy as np
 import torch
 from harness import machine, run_python
@@ -26,6 +31,19 @@ from pcmil.features.encoders import ENCODERS
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 CORES = os.cpu_count()
+
+
+class Pace:
+    def __init__(self):
+        self.marks = []
+
+    def count(self, tiles):
+        self.marks.append((time.perf_counter(), tiles))
+
+    def steady(self):
+        """Tiles a second, or 0 if there were too few batches to tell."""
+        (start, _), *rest = self.marks[len(self.marks) // 10 :]
+        return sum(tiles for _, tiles in rest) / (rest[-1][0] - start) if len(rest) > 8 else 0
 
 
 class PlainTiles(torch.utils.data.Dataset):
@@ -50,7 +68,8 @@ class PlainTiles(torch.utils.data.Dataset):
 def plain(folder, name, weights):
     from torchvision import transforms
 
-    from pcmil.features.networks import load_network, pooled
+    from pcmil.features.checkpoints import load_network
+    from pcmil.features.networks import pooled
     from pcmil.features.shard import read_corners
 
     encoder, store = ENCODERS[name], pcmil.Store(folder / "store")
@@ -70,52 +89,78 @@ def plain(folder, name, weights):
         num_workers=min(CORES, 8),
         pin_memory=DEVICE == "cuda",
     )
-    network = load_network(name, weights).to(DEVICE)
+    network, features, pace = load_network(encoder, weights).to(DEVICE), [], Pace()
     precision = getattr(torch, encoder.gpu_precision if DEVICE == "cuda" else "float32")
     with torch.inference_mode(), torch.autocast(DEVICE, precision, precision != torch.float32):
-        features = [pooled(encoder, network, batch.to(DEVICE)).float().cpu() for batch in loader]
+        for batch in loader:
+            features.append(pooled(encoder, network, batch.to(DEVICE)).float().cpu())
+            pace.count(len(batch))
     np.save(folder / "plain.npy", torch.cat(features).numpy())
+    print(pace.steady())
 
 
 def without_ray(folder, name, weights):
-    """pcmil's own steps, with threads in place of Ray's decoding tasks and one embedder."""
-    from pcmil.features.embedding import Embedder
-    from pcmil.features.networks import load_network
-    from pcmil.workflows.extraction import CHUNK_TILES, ChunkReader, Ledger, plan_slide
+    """The steps of pcmil's Ray graph, with threads in place of its tasks and of one actor."""
+    from pcmil.features.embedding import load_embedder
+    from pcmil.workflows import extraction
     from pcmil.workflows.recipes import ExtractOptions, resolve_recipe
 
     store, own = pcmil.Store(folder / "store"), threading.local()
     recipe, _ = resolve_recipe(ExtractOptions(encoder=name, weights=weights), store)
     store.adopt(recipe, weights)
-    ledger, ahead = Ledger(store, print), deque()
+    ledger, ahead, pace = extraction.Ledger(store, print), deque(), Pace()
+    cv2.setNumThreads(1)
+    if DEVICE == "cuda":
+        torch.set_num_threads(1)
+
+    def plan(slide):
+        return extraction.plan_slide(slide, store, recipe, extraction.CHUNK_TILES[DEVICE])
 
     def read(stage, chunk):
         if getattr(own, "stage", None) != stage:
-            own.stage, own.reader = stage, ChunkReader(stage)
-        return stage, chunk, *own.reader.read(chunk)
+            own.stage, own.reader = stage, extraction.ChunkReader(stage)
+        return own.reader.read(chunk)
 
-    def embed_next():
-        stage, chunk, tiles, readable = ahead.popleft().result()
+    def embed_chunk(stage, chunk, reading):
+        tiles, readable = reading.result()
         stage.write_chunk(chunk, readable, embed(tiles))
-        ledger.chunk_done(stage, chunk)
+        pace.count(len(tiles))
+        return stage, chunk
 
-    with ThreadPoolExecutor(CORES) as threads:
-        slides = pcmil.Cohort.read(folder / "cohort.csv")
-        stages = threads.map(lambda s: plan_slide(s, store, recipe, CHUNK_TILES[DEVICE]), slides)
-        embed = Embedder(ENCODERS[name], load_network(name, weights), recipe.input_px, DEVICE)
-        for stage in stages:
+    at_once = extraction.CHUNKS_AT_ONCE[DEVICE]
+    with ThreadPoolExecutor(CORES) as tasks, ThreadPoolExecutor(at_once) as actor:
+        for stage in tasks.map(plan, pcmil.Cohort.read(folder / "cohort.csv")):
             ledger.planned(stage)
-        for stage, chunk, _ in ledger.chunks_to_do():
-            ahead.append(threads.submit(read, stage, chunk))
+        chunks = list(ledger.chunks_to_do())
+        embed = load_embedder(recipe, weights, DEVICE, expected_tiles=sum(n for *_, n in chunks))
+        for stage, chunk, _ in chunks:
+            ahead.append(actor.submit(embed_chunk, stage, chunk, tasks.submit(read, stage, chunk)))
             if len(ahead) > CORES:
-                embed_next()
-        while ahead:
-            embed_next()
+                ledger.chunk_done(*ahead.popleft().result())
+        for work in ahead:
+            ledger.chunk_done(*work.result())
+    print(pace.steady())
+
+
+def random_weights(encoder, path):
+    """In which every layer counts. As built, LayerScale would all but switch each block off."""
+    from pcmil.features.networks import build_network
+
+    torch.manual_seed(0)
+    with torch.device(DEVICE):
+        state = build_network(encoder).state_dict()
+    for name, tensor in state.items():
+        if name.endswith(("gamma", "lambda1")):
+            tensor.uniform_(0.05, 0.5)
+        elif name.endswith("mlp.fc1.weight"):  # SwiGLU starts with half of these at zero
+            tensor.normal_(std=0.02)
+    torch.save({name: tensor.cpu() for name, tensor in state.items()}, path)
+    torch.cuda.empty_cache()
+    return path
 
 
 def prepare(folder, options):
     """Write the cohort to time, and return the weights' path."""
-    from pcmil.features.networks import build_network
     from pcmil.features.weights import find_weights
     from pcmil.workflows.demo import make_demo_cohort
 
@@ -123,10 +168,9 @@ def prepare(folder, options):
     with (folder / "cohort.csv").open("w", newline="") as file:
         rows = [(slide.slide_id, slide.path, slide.mpp) for slide in slides[: options.slides]]
         csv.writer(file).writerows([("slide_id", "path", "mpp"), *rows])
-    if not options.random_weights:
-        return find_weights(options.encoder, options.weights)
-    torch.save(build_network(ENCODERS[options.encoder]).state_dict(), folder / "random.bin")
-    return folder / "random.bin"
+    if options.random_weights:
+        return random_weights(ENCODERS[options.encoder], folder / "random.bin")
+    return find_weights(options.encoder, options.weights)
 
 
 def compare(folder, options):
@@ -137,15 +181,25 @@ def compare(folder, options):
         ours = run_python(
             "-m", "pcmil", "extract", folder / "cohort.csv", folder / "store", *shared
         )
-    theirs = run_python(__file__, folder, "--step", "plain", *shared)
     store, slides = pcmil.Store(folder / "store"), pcmil.Cohort.read(folder / "cohort.csv")
     features = torch.tensor(np.concatenate([store.read(s.slide_id).features for s in slides]))
-    cosines = torch.cosine_similarity(features.float(), torch.tensor(np.load(folder / "plain.npy")))
     gpu = f", {torch.cuda.get_device_name()}" if DEVICE == "cuda" else ""
     print(f"{options.encoder}, {len(features):,} tiles of {len(slides)} slides, {machine()}{gpu}")
-    for name, cost in (("plain", theirs), ("pcmil, no Ray" if options.no_ray else "pcmil", ours)):
-        print(f"{name:14}{cost.seconds:8.1f} s{len(features) / cost.seconds:9.1f} tiles/s")
-    print(f"{theirs.seconds / ours.seconds:.2f}x; median cosine {cosines.median():.5f}")
+    show("pcmil, no Ray" if options.no_ray else "pcmil", ours, len(features))
+    theirs = run_python(__file__, folder, "--step", "plain", *shared)
+    show("plain", theirs, len(features))
+    cosines = torch.cosine_similarity(features.float(), torch.tensor(np.load(folder / "plain.npy")))
+    print(
+        f"{theirs.seconds / ours.seconds:.2f}x; "
+        f"cosine: median {cosines.median():.6f}, least {cosines.min():.6f}"
+    )
+
+
+def show(name, cost, tiles):
+    line = f"{name:14}{cost.seconds:8.1f} s{tiles / cost.seconds:9.1f} tiles/s"
+    if steady := float(cost.output or 0):
+        line += f"; steady {steady:.1f} tiles/s, start-up {cost.seconds - tiles / steady:.1f} s"
+    print(line, flush=True)
 
 
 if __name__ == "__main__":

@@ -11,16 +11,15 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from builders import GLASS, TINY, damage_tile, section, texture, write_cohort, write_slide
+from builders import GLASS, PINK, TINY, damage_tile, section, texture, write_cohort, write_slide
+from encoder_builders import model_with_its_own_code
 from PIL import Image
 
 import pcmil
 from pcmil.cluster.extraction import cpu_actors
 from pcmil.cluster.session import Node
 from pcmil.errors import EncoderError, IncompleteError, StoreError
-from pcmil.features.embedding import Embedder
-from pcmil.features.encoders import ENCODERS
-from pcmil.features.networks import load_network
+from pcmil.features.embedding import load_embedder
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 
@@ -75,7 +74,7 @@ def test_bad_slides_are_reported_and_the_rest_finish(cli, weights):
     rows = pd.read_parquet("store/large.parquet")
     lattice = [(x, y) for y in range(0, 2304, 256) for x in range(0, 2560, 256)]
     assert list(zip(rows.x, rows.y, strict=True)) == lattice
-    embed = Embedder(ENCODERS["resnet18"], load_network("resnet18", weights), 32, "cpu")
+    embed = load_embedder(store.recipe, weights)
     expected = embed(np.stack([pixels[y : y + 256, x : x + 256] for x, y in lattice]))
     np.testing.assert_allclose(np.stack(rows.feature), expected, rtol=2e-3, atol=1e-4)
 
@@ -132,11 +131,26 @@ def test_changed_weights_are_never_used_to_complete_a_store(weights):
         tensors[:middle] + bytes(400_000) + tensors[middle + 400_000 :]
     )
     write_cohort("c.csv", [*rows[:2], {"slide_id": "absent", "path": "absent.tif"}])
-    with pytest.raises(EncoderError, match="not the file that this store's features were made"):
+    with pytest.raises(EncoderError, match="not the file that the resnet18 features were made"):
         pcmil.extract("c.csv", "store")
     with pytest.raises(IncompleteError, match="absent"):
         pcmil.extract("c.csv", "store", weights="w.safetensors")
     assert (pcmil.Store("store").read("007").features != first).any()
+
+
+def test_workers_run_remote_code_only_for_a_command_that_allows_it(cli):
+    rows, folder = good_rows(), model_with_its_own_code("own")
+    write_cohort("one.csv", rows[:1])
+    write_cohort("two.csv", rows[:2])
+    assert cli("extract", "one.csv", "store", "--encoder", "hf:own", "--trust-remote-code")[0] == 0
+    pink = 2 * (np.array(PINK) / 127.5 - 1)
+    np.testing.assert_allclose(pcmil.Store("store").read("007").features.mean(0), pink, atol=0.05)
+
+    (folder / "ran").unlink()
+    assert cli("extract", "one.csv", "store")[0] == 0
+    status, _, said = cli("extract", "two.csv", "store")
+    assert (status, said.count("--trust-remote-code")) == (1, 1)
+    assert not (folder / "ran").exists()
 
 
 class CrashesItsReader:

@@ -9,9 +9,7 @@ from builders import TINY, damage_tile, section, texture, write_cohort, write_sl
 
 import pcmil
 from pcmil.cluster.session import ray_session
-from pcmil.features.embedding import Embedder
-from pcmil.features.encoders import ENCODERS
-from pcmil.features.networks import load_network
+from pcmil.features.embedding import load_embedder
 from pcmil.slides.slide import open_slide
 from pcmil.slides.tiling import read_tiles
 
@@ -37,7 +35,7 @@ def test_the_gpu_plan_holds_the_gpu_and_gives_the_same_features(weights):
             ended.set()
 
     assert free_gpus == {0, 1}
-    embed = Embedder(ENCODERS["resnet18"], load_network("resnet18", weights), 32, "cpu")
+    embed = load_embedder(store.recipe, weights)
     for name, count in (("large", 271), ("small", 8)):
         shard = store.read(name)
         level = open_slide(cohort.with_name(f"{name}.tif")).level_for(1)

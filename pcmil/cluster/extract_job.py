@@ -13,10 +13,10 @@ from pcmil.features.recipe import Recipe
 from pcmil.features.shard import ShardInfo
 from pcmil.features.staging import clear_stages, staging_folder
 from pcmil.features.store import Store
+from pcmil.features.weights import encoder_of, weights_of
 from pcmil.reports.console import complain, say, warn
 from pcmil.storage import exclusive
 from pcmil.workflows.extraction import Ledger
-from pcmil.workflows.recipes import weights_of
 
 
 def update_store(
@@ -26,6 +26,7 @@ def update_store(
     weights: Path | None,
     session: ExitStack,
     before_work: Callable[[Sequence[Slide]], object],
+    trust_remote_code: bool = False,
 ) -> None:
     """Ray, if it is needed, stays up until `session` closes."""
     start = time.monotonic()
@@ -41,10 +42,11 @@ def update_store(
             "Run `pcmil import`, or extract into another folder."
         )
     before_work(todo)
-    if not is_same:
-        from pcmil.features.networks import load_network
+    # Refuse before the store is touched, and not once for each slide in the workers.
+    if not is_same or (todo and encoder_of(recipe).needs_remote_code):
+        from pcmil.features.embedding import load_embedder
 
-        load_network(recipe.encoder, weights_of(recipe, weights))  # before the store is touched
+        load_embedder(recipe, weights, "cpu", trust_remote_code)
     with exclusive(store.path):
         if aside := store.adopt(recipe, weights):
             warn(f"The store's features were made differently. They are kept in {aside}.")
@@ -54,7 +56,7 @@ def update_store(
             session.enter_context(ray_session())
             from pcmil.cluster.extraction import run_extraction
 
-            run_extraction(todo, recipe, weights, ledger)
+            run_extraction(todo, recipe, weights, ledger, trust_remote_code)
         clear_stages(store, [*fresh, *ledger.written])
     _summarise(list(fresh.values()), ledger, start)
     if unfinished := [slide.slide_id for slide in todo if slide.slide_id not in ledger.written]:

@@ -22,12 +22,11 @@ from pcmil.cluster.session import Node, nodes, worker_device
 from pcmil.cohort.entry import Slide
 from pcmil.errors import PcmilError, reason_for
 from pcmil.features.attempts import attempt
-from pcmil.features.encoders import encoder_named
 from pcmil.features.recipe import Recipe
 from pcmil.features.staging import Stage, staging_folder
+from pcmil.features.weights import encoder_of
 from pcmil.reports.console import progress
-from pcmil.workflows.extraction import CHUNK_TILES, ChunkReader, Ledger, plan_slide
-from pcmil.workflows.recipes import weights_of
+from pcmil.workflows.extraction import CHUNK_TILES, CHUNKS_AT_ONCE, ChunkReader, Ledger, plan_slide
 
 WORKER_GB = 1.0  # beside the encoder's weights
 CHUNKS_A_GRAPH = 20_000  # each is an object that the driver holds until its graph ends
@@ -36,7 +35,11 @@ Batch = dict[str, Any]
 
 
 def run_extraction(
-    slides: Sequence[Slide], recipe: Recipe, weights: Path | None, ledger: Ledger
+    slides: Sequence[Slide],
+    recipe: Recipe,
+    weights: Path | None,
+    ledger: Ledger,
+    trust_remote_code: bool,
 ) -> None:
     _configure()
     attempts = staging_folder(ledger.store) / "attempts"
@@ -50,15 +53,19 @@ def run_extraction(
     ]
     with progress("Embedding", sum(row["count"] for row in chunks), "tiles") as advance:
         for start in range(0, len(chunks), CHUNKS_A_GRAPH):
-            graph = _embedding(chunks[start : start + CHUNKS_A_GRAPH], recipe, weights, attempts)
-            for row in _rows(graph):
+            part = chunks[start : start + CHUNKS_A_GRAPH]
+            for row in _rows(_embedding(part, recipe, weights, trust_remote_code, attempts)):
                 ledger.chunk_done(Stage(Path(row["stage"])), row["chunk"], row["error"])
                 advance(row["count"])
     shutil.rmtree(attempts)
 
 
 def _embedding(
-    chunks: list[Batch], recipe: Recipe, weights: Path | None, attempts: Path
+    chunks: list[Batch],
+    recipe: Recipe,
+    weights: Path | None,
+    trust_remote_code: bool,
+    attempts: Path,
 ) -> ray.data.Dataset:
     machines = nodes()
     dataset = ray.data.from_items(chunks, override_num_blocks=len(chunks))
@@ -67,14 +74,20 @@ def _embedding(
         # The actors take no CPU, so that the decoding tasks can never be starved of one.
         actors, threads, resources = gpus, 1, {"num_gpus": 1, "num_cpus": 0}
     else:
-        actors, threads = cpu_actors(machines, encoder_named(recipe.encoder).weights_gb + WORKER_GB)
+        weights_gb = 4 * encoder_of(recipe).million_parameters / 1000
+        actors, threads = cpu_actors(machines, weights_gb + WORKER_GB)
         resources = {"num_cpus": threads}
+    actors, at_once = min(actors, len(chunks)), CHUNKS_AT_ONCE["cuda" if gpus else "cpu"]
+    tiles_each = sum(row["count"] for row in chunks) // actors
     return dataset.map_batches(
         _EmbedChunks,
-        fn_constructor_args=(recipe, weights, threads),
+        fn_constructor_args=(recipe, weights, trust_remote_code, threads, tiles_each),
         fn_args=(attempts,),
         compute=ray.data.ActorPoolStrategy(
-            size=min(actors, len(chunks)), max_tasks_in_flight_per_actor=2
+            size=actors,
+            max_tasks_in_flight_per_actor=2 * at_once,
+            max_concurrent_calls_per_actor=at_once,
+            enable_true_multi_threading=at_once > 1,
         ),
         batch_size=1,
         **resources,
@@ -147,15 +160,22 @@ def _decode(batch: Batch, attempts: Path) -> Batch:
 
 
 class _EmbedChunks:
-    def __init__(self, recipe: Recipe, weights: Path | None, threads: int) -> None:
-        from pcmil.features.embedding import Embedder
-        from pcmil.features.networks import load_network
+    def __init__(
+        self,
+        recipe: Recipe,
+        weights: Path | None,
+        trust_remote_code: bool,
+        threads: int,
+        tiles: int,
+    ) -> None:
+        from pcmil.features.embedding import load_embedder
 
-        self._failure, encoder = "", encoder_named(recipe.encoder)
+        self._failure = ""
         try:
             device = worker_device(threads)
-            network = load_network(recipe.encoder, weights_of(recipe, weights))
-            self._embed = Embedder(encoder, network, recipe.input_px or encoder.input_px, device)
+            self._embed = load_embedder(
+                recipe, weights, device, trust_remote_code, expected_tiles=tiles
+            )
         except Exception as failure:
             self._failure = f"A worker could not load the encoder. {reason_for(failure)}"
 

@@ -1,88 +1,84 @@
-"""Build an encoder's network: normalised images in, one vector each out."""
+"""Build an encoder's network, and pool its output: normalised images in, one vector each out."""
 
-import pickle
-from pathlib import Path
+from typing import Any
 
-import safetensors.torch
 import torch
 from torch import nn
 
-from pcmil.errors import EncoderError, listing
-from pcmil.features.encoders import Encoder, encoder_named
+from pcmil.errors import EncoderError
+from pcmil.features.encoder import Encoder
 
-_UNUSED_PARTS = ("fc.", "head.", "classifier.", "mask_token")
+# With these, a configuration alone would make a library fetch code or read other files.
+_LOADING_SETTINGS = (
+    "attn_implementation",
+    "auto_map",
+    "checkpoint_path",
+    "experts_implementation",
+    "pretrained",
+    "pretrained_cfg",
+    "pretrained_cfg_overlay",
+    "quantization_config",
+    "trust_remote_code",
+    "use_kernels",
+    "use_pretrained_backbone",
+)
 
 
 def build_network(encoder: Encoder) -> nn.Module:
-    """The architecture, with random weights."""
+    """The architecture, with random weights, from the installed library's own code."""
+    arguments = architecture_settings(encoder.arguments)
     if encoder.library == "transformers":
         import transformers
 
-        config = transformers.AutoConfig.for_model(encoder.architecture, **encoder.arguments)
-        return transformers.AutoModel.from_config(config)
+        if encoder.architecture not in transformers.CONFIG_MAPPING:
+            raise _unknown(encoder)
+        config = transformers.AutoConfig.for_model(encoder.architecture, **arguments)
+        config = getattr(config, "vision_config", None) or config  # of an image and text pair
+        return transformers.AutoModel.from_config(config, trust_remote_code=False)
     import timm
 
-    arguments = dict(encoder.arguments)
+    if ":" in encoder.architecture or not timm.is_model(encoder.architecture):
+        raise _unknown(encoder)
     if "mlp_layer" in arguments:
         arguments["mlp_layer"] = getattr(timm.layers, arguments["mlp_layer"])
-    return timm.create_model(encoder.architecture, num_classes=0, **arguments)
+    return timm.create_model(encoder.architecture, **arguments | {"num_classes": 0})
 
 
-def load_network(name: str, weights: Path) -> nn.Module:
-    """The file must fit exactly: a layer left random, or left out, gives plausible rubbish."""
-    encoder, state = encoder_named(name), _read_tensors(weights)
-    with torch.device("meta"):
-        network = build_network(encoder)
-    try:
-        if encoder.library == "transformers":
-            network, missing, extra = _load_transformers(network, state)
-        else:
-            missing, extra = network.load_state_dict(state, strict=False, assign=True)
-        wrong = [*missing, *(key for key in extra if not key.startswith(_UNUSED_PARTS))]
-    except RuntimeError as error:
-        wrong = [str(error).splitlines()[-1].strip()]
-    if wrong:
-        raise EncoderError(
-            f"{weights} does not hold the weights of {name}: they differ in {listing(wrong, 3)}. "
-            "Check --encoder and --weights."
-        )
-    return network.float().eval().requires_grad_(False)
+def architecture_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """Without those that are private or that steer loading, at any depth."""
+    return {
+        key: architecture_settings(value) if isinstance(value, dict) else value
+        for key, value in settings.items()
+        if not key.startswith("_") and key not in _LOADING_SETTINGS
+    }
 
 
 def pooled(encoder: Encoder, network: nn.Module, images: torch.Tensor) -> torch.Tensor:
+    output = _output(encoder, network, images)
+    if encoder.pooling == "model's own":
+        return output.flatten(1)
+    if encoder.pooling == "mean":
+        return output.mean((2, 3) if output.ndim == 4 else 1)
+    if encoder.pooling == "class token":
+        return output[:, 0]
+    patches = output[:, getattr(network, "num_prefix_tokens", 1) :]  # registers are not patches
+    return torch.cat([output[:, 0], patches.mean(1)], dim=1)
+
+
+def _output(encoder: Encoder, network: Any, images: torch.Tensor) -> torch.Tensor:
+    is_pooled = encoder.pooling == "model's own"
     if encoder.library == "transformers":
-        return network(pixel_values=images).last_hidden_state[:, 0]
-    return network(images)
+        output = network(pixel_values=images)
+        if isinstance(output, torch.Tensor):  # as some remote code gives
+            return output
+        return output["pooler_output" if is_pooled else "last_hidden_state"]
+    if encoder.arguments.get("features_only"):
+        return network(images)[-1]
+    return network(images) if is_pooled else network.forward_features(images)
 
 
-def _load_transformers(
-    empty: nn.Module, state: dict[str, torch.Tensor]
-) -> tuple[nn.Module, list[str], list[str]]:
-    """Through `from_pretrained`, which knows what each release has renamed."""
-    import transformers
-
-    transformers.logging.disable_progress_bar()
-    model_class: type[transformers.PreTrainedModel] = type(empty)
-    network, outcome = model_class.from_pretrained(
-        None, config=empty.config, state_dict=state, output_loading_info=True
+def _unknown(encoder: Encoder) -> EncoderError:
+    return EncoderError(
+        f"{encoder} is a {encoder.architecture!r}, which the installed {encoder.library} cannot "
+        f"build. Upgrade {encoder.library}."
     )
-    return network, sorted(outcome["missing_keys"]), sorted(outcome["unexpected_keys"])
-
-
-def _read_tensors(path: Path) -> dict[str, torch.Tensor]:
-    try:
-        if path.suffix == ".safetensors":
-            return safetensors.torch.load_file(path)
-        state = torch.load(path, map_location="cpu", weights_only=True)
-        return dict(state.get("state_dict", state))
-    except (
-        safetensors.SafetensorError,
-        pickle.UnpicklingError,
-        AttributeError,
-        EOFError,
-        LookupError,
-        RuntimeError,
-    ) as error:
-        raise EncoderError(
-            f"{path} is not a file of tensors ({type(error).__name__}). Download it again."
-        ) from error

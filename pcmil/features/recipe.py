@@ -1,7 +1,10 @@
 """Everything but the slide that decides a feature's value."""
 
-from pydantic import Field
+from typing import Any
 
+from pydantic import Field, SerializerFunctionWrapHandler, model_serializer
+
+from pcmil.features.encoder import Encoder
 from pcmil.grid import TILE_MPP, TILE_PX
 from pcmil.settings import Settings
 from pcmil.storage import fingerprint
@@ -20,6 +23,11 @@ class Recipe(Settings):
     min_tissue: float | None = Field(default=MIN_TISSUE, ge=0, le=1)
     overlap_px: int = 0
     imported_from: str | None = None
+    definition: Encoder | None = None  # of a `timm:` or `hf:` encoder, whose source may change
+
+    @model_serializer(mode="wrap")
+    def _without_an_empty_definition(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {key: value for key, value in dump(self).items() if value or key != "definition"}
 
     @property
     def tile_um(self) -> float:
@@ -31,8 +39,15 @@ class Recipe(Settings):
 
     def differences(self, other: "Recipe") -> str:
         mine, theirs = self.model_dump(), other.model_dump()
+        definitions = mine.pop("definition", {}), theirs.pop("definition", {})
+        if self.encoder == other.encoder and all(definitions):
+            mine, theirs = definitions[0] | mine, definitions[1] | theirs
         return "; ".join(
-            f"{key} {str(mine[key])[:16]} against {str(theirs[key])[:16]}"
+            f"{key} {_brief(key, mine[key])} against {_brief(key, theirs[key])}"
             for key in mine
             if mine[key] != theirs[key]
         )
+
+
+def _brief(key: str, value: object) -> str:
+    return str(value)[: 16 if key.endswith("sha256") else 60]

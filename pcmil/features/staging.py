@@ -87,11 +87,6 @@ class Stage:
         return [chunk for chunk in self.plan().chunks if f"{chunk}.npz" not in present]
 
     def write_chunk(self, chunk: int, readable: np.ndarray, features: np.ndarray) -> None:
-        if not np.isfinite(features).all():
-            raise SlideError(
-                "The encoder gave values that float16 cannot hold. Check that --weights is whole "
-                "and belongs to --encoder."
-            )
         with writing(self.folder / f"{chunk}.npz") as file:
             np.savez(file, readable=readable, features=features)
 

@@ -106,7 +106,8 @@ class Store:
         return aside
 
     def _aside(self, recipe: Recipe) -> Path:
-        return self.path / "set-aside" / f"{file_name(recipe.encoder)}-{recipe.fingerprint}"
+        name = file_name(recipe.encoder)[:60]  # it may hold a long path
+        return self.path / "set-aside" / f"{name}-{recipe.fingerprint}"
 
     def _shards(self) -> list[Path]:
         return sorted(self.path.glob("[!.]*.parquet"))

@@ -1,55 +1,90 @@
-"""Find an encoder's weights: in a local file, in the hub's cache, or by downloading them."""
+"""Find an encoder's weights, on this machine or on the hub, and tell one set from another."""
 
-import os
+import json
+from functools import cache
 from pathlib import Path
 
 from pcmil.errors import EncoderError
-from pcmil.features.encoders import ENCODERS, encoder_named
+from pcmil.features.encoder import Encoder
+from pcmil.features.encoders import encoder_named
+from pcmil.features.hub import hub_file
+from pcmil.features.recipe import Recipe
+from pcmil.storage import sha256_of, stamp
+
+_INDEX = ".index.json"  # lists the parts of weights that come in several files
+_USUAL_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
-def find_weights(name: str, given: Path | None = None) -> Path:
-    """`given` is a weights file, or a folder that holds the hub's files."""
-    encoder = encoder_named(name)
-    if given is None:
-        return _from_hub(name)
-    for path in (given, given / encoder.weights_file, given / "model.safetensors"):
-        if path.is_file():
-            return path
-    raise EncoderError(
-        f"There are no weights at {given}. Give --weights the path of {name}'s "
-        f"{encoder.weights_file}."
-    )
+def encoder_of(recipe: Recipe) -> Encoder:
+    if recipe.imported_from:
+        raise EncoderError(
+            f"These features were imported from {recipe.imported_from}, so pcmil cannot embed new "
+            "slides in the same way. Make their features with that tool, and import them."
+        )
+    return recipe.definition or encoder_named(recipe.encoder)
 
 
-def _from_hub(name: str) -> Path:
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+def weights_of(recipe: Recipe, given: Path | None) -> Path:
+    """The recipe's weights on this machine. Others would give another kind of feature."""
+    path = find_weights(encoder_of(recipe), given)
+    if weights_sha256(path) != recipe.weights_sha256:
+        raise EncoderError(
+            f"{path} is not the file that the {recipe.encoder} features were made with (SHA-256 "
+            f"{recipe.weights_sha256!s:.16}...). Pass that file as --weights, or pass this one to "
+            "`pcmil extract` to embed every slide again."
+        )
+    return path
 
-    encoder = encoder_named(name)
-    # The cache comes first, so that a machine with no network does not wait for one.
-    cached = try_to_load_from_cache(encoder.repository, encoder.weights_file)
-    if isinstance(cached, str):
-        return Path(cached)
+
+def find_weights(encoder: Encoder | str, given: Path | None = None) -> Path:
+    """`given` is a weights file, or a folder that holds the repository's files."""
+    encoder = encoder_named(encoder) if isinstance(encoder, str) else encoder
+    repository, wanted = encoder.repository, encoder.weights_file
+    names = list(dict.fromkeys([wanted, *_USUAL_FILES, *(n + _INDEX for n in _USUAL_FILES)]))
+    if place := given or local_folder(repository):
+        for path in (place, *(place / name for name in names)):
+            if path.is_file():
+                return path
+        raise EncoderError(
+            f"There are no weights at {place}. Give --weights the path of {encoder}'s {wanted}."
+        )
+    found = hub_file(repository, names) if repository else None
+    if not found:
+        raise EncoderError(f"The hub has no weights of {encoder}. Pass a file as --weights PATH.")
+    for part in parts_of(found):
+        if not part.exists():  # the cache names each folder after its revision
+            hub_file(repository, [part.name], revision=found.parent.name)
+    return found
+
+
+def local_folder(repository: str) -> Path | None:
+    return Path(repository) if Path(repository).is_absolute() else None
+
+
+def settings_beside(given: Path | None, name: str = "config.json") -> Path | None:
+    """A file in the user's weights folder, or next to their weights file."""
+    path = given and (given if given.is_dir() else given.parent) / name
+    return path if path and path.is_file() else None
+
+
+def parts_of(weights: Path) -> list[Path]:
+    if not weights.name.endswith(_INDEX):
+        return [weights]
     try:
-        return Path(hf_hub_download(encoder.repository, encoder.weights_file))
-    except Exception as error:  # the hub's and its HTTP client's errors share no base
-        raise EncoderError(_how_to_get(name, error)) from error
+        names = set(json.loads(weights.read_bytes())["weight_map"].values())
+        return [weights.with_name(name) for name in sorted(names)]
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise EncoderError(f"{weights} does not list weights files. Download it again.") from error
 
 
-def _how_to_get(name: str, error: Exception) -> str:
-    encoder, page = ENCODERS[name], f"https://huggingface.co/{ENCODERS[name].repository}"
-    reason = (str(error).strip() or type(error).__name__).splitlines()[0][:160]
-    others = " or ".join(
-        f"--encoder {other}" for other in ENCODERS if other != name and not ENCODERS[other].gated
-    )
-    access = (
-        f"They are gated: request access at {page}, then run `hf auth login` or set HF_TOKEN."
-        if encoder.gated
-        else f"Check that this machine can reach {page}."
-    )
-    return (
-        f"The weights of {name} could not be downloaded ({reason}).\n"
-        f"  - {access}\n"
-        f"  - Or fetch {encoder.weights_file} elsewhere and pass --weights PATH.\n"
-        f"  - Or use an open encoder: {others}."
-    )
+def weights_sha256(weights: Path) -> str:
+    parts = tuple(parts_of(weights))
+    if absent := [part.name for part in parts if not part.is_file()]:
+        raise EncoderError(f"{weights} lists {absent[0]}, which is not beside it. Put it there.")
+    return _sha256_as_of(parts, stamp(parts))
+
+
+@cache
+def _sha256_as_of(parts: tuple[Path, ...], _stamp: str) -> str:
+    """One command asks several times, about gigabytes."""
+    return sha256_of(parts)

@@ -1,15 +1,22 @@
 """From what the user asked for, and what a store already holds, to a recipe and its weights."""
 
-from functools import cache
 from pathlib import Path
+from typing import Any
 
 from pcmil.errors import EncoderError, StoreError
-from pcmil.features.encoders import DEFAULT_ENCODER, encoder_named
+from pcmil.features.encoder import Encoder
+from pcmil.features.encoders import DEFAULT_ENCODER, PREFIXES, encoder_named
 from pcmil.features.recipe import Recipe
 from pcmil.features.store import Store
-from pcmil.features.weights import find_weights
+from pcmil.features.weights import (
+    encoder_of,
+    find_weights,
+    local_folder,
+    settings_beside,
+    weights_sha256,
+)
 from pcmil.settings import Settings
-from pcmil.storage import local_path, sha256_of, stamp
+from pcmil.storage import local_path
 
 
 class ExtractOptions(Settings):
@@ -22,7 +29,9 @@ class ExtractOptions(Settings):
     min_tissue: float | None = None
 
 
-def resolve_recipe(options: ExtractOptions, store: Store) -> tuple[Recipe, Path | None]:
+def resolve_recipe(
+    options: ExtractOptions, store: Store, trust_remote_code: bool = False
+) -> tuple[Recipe, Path | None]:
     """The recipe, and the path of the user's own weights if it has any."""
     values = store.recipe.model_dump() if store.exists else {}
     if values.get("imported_from"):
@@ -32,37 +41,52 @@ def resolve_recipe(options: ExtractOptions, store: Store) -> tuple[Recipe, Path 
                 "cannot be mixed with new ones. Extract into another folder."
             )
         return store.recipe, None
-    name = (options.encoder or values.get("encoder", DEFAULT_ENCODER)).lower()
+    name = _spelled(options.encoder) if options.encoder else values.get("encoder", DEFAULT_ENCODER)
     weights = local_path(options.weights, follow_link=False) if options.weights else None
-    is_new = name != values.get("encoder")
-    if is_new:
-        encoder = encoder_named(name)
-        values |= {key: getattr(encoder, key) for key in ("pooling", "width", "input_px")}
-    if is_new or weights:
-        values |= {"encoder": name, "weights_sha256": _sha256(find_weights(name, weights))}
+    if name != values.get("encoder"):
+        values |= _encoder_values(name, weights, trust_remote_code)
+    elif _may_have_changed(store.recipe, weights, is_named=bool(options.encoder)):
+        own_size = encoder_of(store.recipe).input_px
+        chosen_size = {} if values["input_px"] == own_size else {"input_px": values["input_px"]}
+        values |= _encoder_values(name, weights, trust_remote_code) | chosen_size
     else:
-        weights = store.weights_path
+        weights = weights or store.weights_path
     values |= options.model_dump(exclude={"encoder", "weights"}, exclude_none=True)
     return Recipe.parse(values, "extract"), weights
 
 
-def weights_of(recipe: Recipe, given: Path | None) -> Path:
-    """The recipe's weights on this machine. Others would put two kinds of feature in one store."""
-    path = find_weights(recipe.encoder, given)
-    if _sha256(path) != recipe.weights_sha256:
-        raise EncoderError(
-            f"{path} is not the file that this store's features were made with (SHA-256 "
-            f"{recipe.weights_sha256!s:.16}...). Pass that file as --weights, or pass this one to "
-            "embed every slide again."
-        )
-    return path
+def _spelled(name: str) -> str:
+    """One spelling for each encoder. What follows a prefix is case sensitive."""
+    if not name.lower().startswith(PREFIXES):
+        return name.lower()
+    prefix, _, source = name.partition(":")
+    source = source.removeprefix("hf-hub:").removeprefix("hf_hub:")
+    if not source:
+        raise EncoderError(f"{name!r} names no model. Write timm:NAME or hf:OWNER/NAME.")
+    may_be_a_folder = prefix.lower() == "hf" or "/" in source
+    if source.startswith((".", "~")) or (may_be_a_folder and Path(source).is_dir()):
+        source = str(local_path(source))
+    return f"{prefix.lower()}:{source}"
 
 
-def _sha256(path: Path) -> str:
-    return _sha256_as_of(path, stamp([path]))
+def _may_have_changed(recipe: Recipe, weights: Path | None, is_named: bool) -> bool:
+    """A store keeps its definition unless it is pointed at other weights, or at local settings."""
+    encoder = encoder_of(recipe)
+    is_editable = settings_beside(weights or local_folder(encoder.repository))
+    if is_named and recipe.definition and is_editable:
+        return True
+    return bool(weights) and weights_sha256(find_weights(encoder, weights)) != recipe.weights_sha256
 
 
-@cache
-def _sha256_as_of(path: Path, _stamp: str) -> str:
-    """One command asks several times, about a file of gigabytes."""
-    return sha256_of([path])
+def _encoder_values(name: str, weights: Path | None, trust_remote_code: bool) -> dict[str, Any]:
+    definition: Encoder | None = None
+    if name.startswith(PREFIXES):
+        from pcmil.features.discovery import discover
+
+        definition = discover(name, weights, trust_remote_code)
+    encoder = definition or encoder_named(name)
+    return encoder.model_dump(include={"pooling", "width", "input_px"}) | {
+        "encoder": name,
+        "weights_sha256": weights_sha256(find_weights(encoder, weights)),
+        "definition": definition,
+    }
