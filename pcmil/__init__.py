@@ -9,6 +9,7 @@ _HOMES = {
     "PcmilError": "pcmil.errors",
     "Store": "pcmil.features.store",
     "check": "pcmil.api",
+    "encoders": "pcmil.api",
     "export_features": "pcmil.api",
     "extract": "pcmil.api",
     "import_features": "pcmil.api",

@@ -12,6 +12,7 @@ from pcmil.cohort.cohort import Cohort
 from pcmil.cohort.entry import Slide
 from pcmil.cohort.problems import refuse_errors
 from pcmil.errors import MOST_SHOWN, SettingsError, StoreError
+from pcmil.features.encoders import ENCODERS
 from pcmil.features.store import Store
 from pcmil.reports.console import warn
 from pcmil.storage import PathLike, local_path
@@ -32,6 +33,17 @@ def check(cohort: Cohort | PathLike, slides: bool = True) -> "Findings":
     return check_cohort(cohort, slides)
 
 
+def encoders() -> "pd.DataFrame":
+    """The encoders that have names, one a row. `extract` also takes timm:NAME and hf:OWNER/NAME."""
+    import pandas as pd
+
+    columns = ("width", "million_parameters", "pooling", "gated", "licence", "repository")
+    return pd.DataFrame(
+        {"name": name} | {key: getattr(encoder, key) for key in columns}
+        for name, encoder in ENCODERS.items()
+    )
+
+
 def extract(
     cohort: Cohort | PathLike,
     store: Store | PathLike,
@@ -41,6 +53,7 @@ def extract(
     mpp: float | None = None,
     input_px: int | None = None,
     min_tissue: float | None = None,
+    trust_remote_code: bool = False,
 ) -> Store:
     """Embed each slide whose shard is missing or stale.
 
@@ -58,8 +71,9 @@ def extract(
         for problem in problems[:MOST_SHOWN]:
             warn(str(problem))
 
+    recipe, path = resolve_recipe(options, store, trust_remote_code)
     with ExitStack() as session:
-        update_store(cohort.slides, store, *resolve_recipe(options, store), session, foresee)
+        update_store(cohort.slides, store, recipe, path, session, foresee, trust_remote_code)
     return store
 
 
@@ -117,6 +131,7 @@ def sweep(
     out: PathLike,
     *,
     gpus_per_trial: float = 1,
+    trust_remote_code: bool = False,
     **settings: Any,
 ) -> "pd.DataFrame":
     """Extract what the store lacks, run the sweep's unfinished trials, and return results.csv.
@@ -133,7 +148,7 @@ def sweep(
         raise SettingsError(f"`gpus_per_trial` is {gpus_per_trial}. Give a share from 0.01 to 1.")
     cohort, store, folder = Cohort.read(cohort), Store(store), RunFolder(out)
     folder.require_ours()
-    recipe, weights = resolve_recipe(ExtractOptions.parse(given, "sweep"), store)
+    recipe, weights = resolve_recipe(ExtractOptions.parse(given, "sweep"), store, trust_remote_code)
     if store.slide_ids and store.recipe != recipe:
         raise StoreError(
             f"{store.path} was made differently ({store.recipe.differences(recipe)}). Leave those "
@@ -144,7 +159,7 @@ def sweep(
         refuse_errors([*missing_files(to_embed), *training_problems(cohort.slides)])
 
     with ExitStack() as session:
-        update_store(cohort.slides, store, recipe, weights, session, foresee)
+        update_store(cohort.slides, store, recipe, weights, session, foresee, trust_remote_code)
         runner = partial(on_ray_tune, gpus_per_trial=gpus_per_trial)
         return complete_run(planned, cohort, store, folder, runner).table
 

@@ -20,6 +20,7 @@ def test_help_loads_nothing_heavy():
         ["train", "a", "b", "c", "epochs"],
         ["recipe", "none"],
         ["train", "a", "b", "c", "out=x"],
+        ["sweep", "alpha", "a", "b", "c", "trust_remote_code=false"],
     ],
 )
 def test_a_wrong_call_exits_with_2(cli, arguments):
@@ -30,7 +31,7 @@ def test_a_wrong_call_exits_with_2(cli, arguments):
     ("arguments", "message"),
     [
         (["extract", "[red]absent.csv", "store"], "[red]absent.csv"),
-        (["extract", "c.csv", "store", "--encoder", "uni3"], "Choose from uni2-h, resnet18"),
+        (["extract", "c.csv", "store", "--encoder", "uni3"], "Did you mean uni"),
         (["extract", "c.csv", "s3://bucket/store"], "is a URI"),
         (["train", "c.csv", "store", "out"], "holds no features"),
         (["sweep", "alpha", "c.csv", "store", "out", "alpha=1/2"], "four percentages"),

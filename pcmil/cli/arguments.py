@@ -13,9 +13,14 @@ Settings = Annotated[
 ]
 Encoder = Annotated[
     str | None,
-    typer.Option(help="uni2-h, resnet18 or dinov2-small. Default: the store's, or uni2-h."),
+    typer.Option(
+        help="One of `pcmil encoders`, timm:NAME or hf:OWNER/NAME. Default: the store's, or uni2-h."
+    ),
 ]
-Weights = Annotated[str | None, typer.Option(help="A local file of the encoder's weights.")]
+Weights = Annotated[str | None, typer.Option(help="A local file or folder of weights.")]
+TrustRemoteCode = Annotated[
+    bool, typer.Option("--trust-remote-code", help="Let an hf: encoder run its own Python code.")
+]
 Mpp = Annotated[float | None, typer.Option(help="The tiles' µm/px. Default: the store's, or 0.5.")]
 InputPx = Annotated[
     int | None, typer.Option(help="The encoder's input size. Default: the store's, or its own.")
@@ -25,6 +30,7 @@ MinTissue = Annotated[
 ]
 
 _POSITIONAL = ("sweep", "cohort", "store", "out")
+_OPTIONS = ("gpus_per_trial", "trust_remote_code")
 
 
 def parse_settings(pairs: list[str] | None) -> dict[str, str]:
@@ -32,7 +38,7 @@ def parse_settings(pairs: list[str] | None) -> dict[str, str]:
     for pair in pairs or ():
         key, equals, value = pair.partition("=")
         key = key.strip().lower().replace("-", "_")
-        if not (key and equals) or key in settings or key in (*_POSITIONAL, "gpus_per_trial"):
+        if not (key and equals) or key in settings or key in (*_POSITIONAL, *_OPTIONS):
             raise typer.BadParameter(
                 f"{pair!r} should be a training setting, given once as KEY=VALUE: epochs=3."
             )

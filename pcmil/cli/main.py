@@ -64,6 +64,16 @@ def recipe(name: Annotated[str, typer.Argument(help="Such as panda or camelyon16
 
 
 @app.command()
+def encoders() -> None:
+    """List the tile encoders, with their width, licence and gating."""
+    print(f"{'Name':15}Width  Parameters  Gated  Licence")
+    for each in pcmil.encoders().itertuples():
+        size, gated = f"{each.million_parameters:,.0f}M", "yes" if each.gated else "no"
+        print(f"{each.name:15}{each.width:5}{size:>12}  {gated:7}{each.licence}")
+    print("\n--encoder also takes timm:NAME and hf:OWNER/NAME.")
+
+
+@app.command()
 def extract(
     cohort: a.Cohort,
     store: a.Store,
@@ -72,11 +82,11 @@ def extract(
     mpp: a.Mpp = None,
     input_px: a.InputPx = None,
     min_tissue: a.MinTissue = None,
+    trust_remote_code: a.TrustRemoteCode = False,
 ) -> None:
     """Embed each slide's tiles into a feature store. Does only what is missing or stale."""
-    pcmil.extract(
-        cohort, store, encoder, weights=weights, mpp=mpp, input_px=input_px, min_tissue=min_tissue
-    )
+    options = {"weights": weights, "mpp": mpp, "input_px": input_px, "min_tissue": min_tissue}
+    pcmil.extract(cohort, store, encoder, trust_remote_code=trust_remote_code, **options)
 
 
 @app.command("import")
@@ -122,11 +132,13 @@ def sweep(
     mpp: a.Mpp = None,
     input_px: a.InputPx = None,
     min_tissue: a.MinTissue = None,
+    trust_remote_code: a.TrustRemoteCode = False,
     gpus_per_trial: Annotated[float, typer.Option(help="0.25 runs four trials on a GPU.")] = 1,
 ) -> None:
     """Extract what the store lacks, run a grid of trials, and print the table."""
     options = {"encoder": encoder, "weights": weights, "mpp": mpp, "input_px": input_px}
     options |= {"min_tissue": min_tissue, "gpus_per_trial": gpus_per_trial}
+    options |= {"trust_remote_code": trust_remote_code}
     pcmil.sweep(sweep, cohort, store, out, **(options | a.parse_settings(settings)))
     print(pcmil.report(out))
 
