@@ -9,7 +9,7 @@ import pandas as pd
 from pcmil.cohort.annotations.classes import CLASSES
 from pcmil.cohort.entry import Slide
 from pcmil.cohort.problems import Problem
-from pcmil.features.encoders import ENCODERS
+from pcmil.features.encoders import DEFAULT_ENCODER, ENCODERS
 from pcmil.workflows.bag_counts import describe_counts
 
 MOST_PRINTED = 200
@@ -93,7 +93,5 @@ class Findings:
             if mixes := [alpha for alpha, reached in self.reachable.items() if reached == wanted]:
                 yield f"{title} α: {', '.join(mixes)}."
         if tiles := sum(facts.tiles or 0 for facts in self.slides):
-            sizes = [
-                f"{tiles * (2 * e.width + 16) / 1e6:,.0f} MB with {n}" for n, e in ENCODERS.items()
-            ]
-            yield f"{tiles:,} tiles: a store of about {', '.join(sizes)}."
+            size_mb = tiles * (2 * ENCODERS[DEFAULT_ENCODER].width + 16) / 1e6
+            yield f"{tiles:,} tiles: a store of about {size_mb:,.0f} MB with {DEFAULT_ENCODER}."
