@@ -189,10 +189,7 @@ def compare(folder, options):
     theirs = run_python(__file__, folder, "--step", "plain", *shared)
     show("plain", theirs, len(features))
     cosines = torch.cosine_similarity(features.float(), torch.tensor(np.load(folder / "plain.npy")))
-    print(
-        f"{theirs.seconds / ours.seconds:.2f}x; "
-        f"cosine: median {cosines.median():.6f}, least {cosines.min():.6f}"
-    )
+    print(f"{theirs.seconds / ours.seconds:.2f}x; median cosine {cosines.median():.6f}")
 
 
 def show(name, cost, tiles):

@@ -87,10 +87,11 @@ def test_a_timm_name_with_a_local_file_gives_what_timm_gives(name, pooling):
 def test_a_timm_folder_brings_its_own_arguments_and_statistics():
     arguments = {"embed_dim": 8, "depths": [2, 2], "num_heads": [1, 2], "window_size": 4}
     feeding = {"input_size": (3, 64, 64), "crop_pct": 0.9, "mean": (0.7, 0.5, 0.6)}
-    name = "swin_tiny_patch4_window7_224"  # it computes tables that its file does not hold
+    name = "swin_tiny_patch4_window7_224"  # it computes tables that only older files hold
     network = timm.create_model(name, pretrained_cfg_overlay=feeding, **arguments)
     Path("swin").mkdir()
-    torch.save(network.state_dict(), "swin/pytorch_model.bin")
+    older = {"layers.0.blocks.0.attn.relative_position_index": torch.zeros(16, 16)}
+    torch.save(network.state_dict() | older, "swin/pytorch_model.bin")
     config = {"architecture": name, "model_args": arguments}
     config["pretrained_cfg"] = network.pretrained_cfg
     Path("swin/config.json").write_text(json.dumps(config))

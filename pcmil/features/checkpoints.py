@@ -68,7 +68,7 @@ def _in_timms_present_layout(network: nn.Module, state: Tensors) -> Tensors:
     """Some files keep an older layout, which the architecture's module knows how to rename."""
     module = type(network).__module__
     convert = getattr(sys.modules.get(module), "checkpoint_filter_fn", None)
-    if not (convert and module.startswith("timm.")) or network.state_dict().keys() <= state.keys():
+    if not (convert and module.startswith("timm.")) or network.state_dict().keys() == state.keys():
         return state
     try:
         converted = convert(dict(state), network)
