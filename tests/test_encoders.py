@@ -26,7 +26,7 @@ from pcmil.features.recipe import Recipe
 from pcmil.slides.slide import open_slide
 from pcmil.slides.tiling import read_tiles
 
-# The width, and the millions of parameters that the authors or the architecture's authors give.
+# The width and the millions of parameters, as quoted for each model or for its architecture.
 PUBLISHED = {
     "uni2-h": (1536, 681),
     "uni": (1024, 303),

@@ -71,11 +71,12 @@ def _spelled(name: str) -> str:
 
 def _may_have_changed(recipe: Recipe, weights: Path | None, is_named: bool) -> bool:
     """A store keeps its definition unless it is pointed at other weights, or at local settings."""
-    encoder = encoder_of(recipe)
-    is_editable = settings_beside(weights or local_folder(encoder.repository))
-    if is_named and recipe.definition and is_editable:
+    definition = recipe.definition
+    if is_named and definition and settings_beside(weights or local_folder(definition.repository)):
         return True
-    return bool(weights) and weights_sha256(find_weights(encoder, weights)) != recipe.weights_sha256
+    if not weights:
+        return False
+    return weights_sha256(find_weights(encoder_of(recipe), weights)) != recipe.weights_sha256
 
 
 def _encoder_values(name: str, weights: Path | None, trust_remote_code: bool) -> dict[str, Any]:
