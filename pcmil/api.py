@@ -11,6 +11,7 @@ from pcmil.cohort.cohort import Cohort
 from pcmil.cohort.entry import Slide
 from pcmil.cohort.problems import refuse_errors
 from pcmil.errors import MOST_SHOWN, SettingsError, StoreError
+from pcmil.features.encoders import ENCODERS
 from pcmil.features.recipe import Recipe
 from pcmil.features.store import Store
 from pcmil.reports.console import warn
@@ -37,6 +38,17 @@ def check(cohort: Cohort | PathLike, slides: bool = True, **settings: Any) -> "F
     return check_cohort(cohort, slides, TrainSettings.parse(settings, "check"))
 
 
+def encoders() -> "pd.DataFrame":
+    """The encoders that have names, one a row. `extract` also takes timm:NAME and hf:OWNER/NAME."""
+    import pandas as pd
+
+    columns = ("width", "million_parameters", "pooling", "gated", "licence", "repository")
+    return pd.DataFrame(
+        {"name": name} | {key: getattr(encoder, key) for key in columns}
+        for name, encoder in ENCODERS.items()
+    )
+
+
 def extract(
     cohort: Cohort | PathLike,
     store: Store | PathLike,
@@ -46,6 +58,7 @@ def extract(
     mpp: float | None = None,
     input_px: int | None = None,
     min_tissue: float | None = None,
+    trust_remote_code: bool = False,
 ) -> Store:
     """Embed each slide whose shard is missing or stale.
 
@@ -63,8 +76,9 @@ def extract(
         for problem in problems[:MOST_SHOWN]:
             warn(str(problem))
 
+    recipe, path = resolve_recipe(options, store, trust_remote_code)
     with ExitStack() as session:
-        update_store(cohort.slides, store, *resolve_recipe(options, store), session, foresee)
+        update_store(cohort.slides, store, recipe, path, session, foresee, trust_remote_code)
     return store
 
 
@@ -123,6 +137,7 @@ def sweep(
     out: PathLike,
     *,
     gpus_per_trial: float = 1,
+    trust_remote_code: bool = False,
     **settings: Any,
 ) -> "pd.DataFrame":
     """Extract what the store lacks, run the sweep's unfinished trials, and return results.csv.
@@ -151,7 +166,8 @@ def sweep(
     with ExitStack() as session:
         for each in stores.values():
             own = options if each.path == store.path else ExtractOptions()
-            update_store(cohort.slides, each, *_unchanged_recipe(own, each), session, foresee)
+            recipe, path = _unchanged_recipe(own, each, trust_remote_code)
+            update_store(cohort.slides, each, recipe, path, session, foresee, trust_remote_code)
         runner = on_ray_tune(session, gpus_per_trial)
         return complete_run(plan, cohort, stores, folder, runner).table
 
@@ -175,8 +191,10 @@ def _stores(plan: "Plan", default: Store) -> dict[str | None, Store]:
     return stores
 
 
-def _unchanged_recipe(options: ExtractOptions, store: Store) -> tuple[Recipe, Path | None]:
-    recipe, weights = resolve_recipe(options, store)
+def _unchanged_recipe(
+    options: ExtractOptions, store: Store, trust_remote_code: bool
+) -> tuple[Recipe, Path | None]:
+    recipe, weights = resolve_recipe(options, store, trust_remote_code)
     if store.slide_ids and store.recipe != recipe:
         raise StoreError(
             f"{store.path} was made differently ({store.recipe.differences(recipe)}). Leave those "
