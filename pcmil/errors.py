@@ -36,13 +36,17 @@ class StoreError(PcmilError):
 class IncompleteError(PcmilError):
     """Some slides or trials failed. Those that finished are saved."""
 
+    reasons: Mapping[str, str] = {}  # by slide
+
     @classmethod
     def of_slides(cls, reasons: Mapping[str, str], total: int) -> "IncompleteError":
         lines = [f"  {slide_id}: {reason}" for slide_id, reason in reasons.items()]
         if len(lines) > MOST_SHOWN:
             lines[MOST_SHOWN:] = [f"  Also {listing(list(reasons)[MOST_SHOWN:])}."]
         advice = "Mend them or remove them from the cohort, then run this again."
-        return cls("\n".join([f"{len(reasons):,} of {total:,} slides failed. {advice}", *lines]))
+        error = cls("\n".join([f"{len(reasons):,} of {total:,} slides failed. {advice}", *lines]))
+        error.reasons = reasons
+        return error
 
 
 def reason_for(error: Exception) -> str:

@@ -9,6 +9,7 @@ import typer
 
 import pcmil
 from pcmil.cli import arguments as a
+from pcmil.cli import prediction
 from pcmil.errors import PcmilError
 
 app = typer.Typer(
@@ -21,7 +22,7 @@ app = typer.Typer(
 
 @app.command()
 def demo(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path("pcmil-demo")) -> None:
-    """Take a small synthetic cohort from slides to the table."""
+    """Take a small synthetic cohort from slides to the table and a map."""
     from pcmil.reports.console import say
     from pcmil.settings import shipped_files
     from pcmil.storage import local_path
@@ -34,7 +35,9 @@ def demo(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path("pcmil-
         shipped_files("sweeps")["demo"], cohort, store, out, encoder="resnet18", input_px=INPUT_PX
     )
     print(pcmil.report(out))
+    pcmil.predict(out, [cohort, store], folder / "maps", split="test", context="1mm")
     print("\nThese slides are synthetic, so the scores say nothing about real tissue.")
+    say(f"For maps of the test slides, open {folder / 'maps' / 'index.html'}.")
     say("To compare the trials in a browser, run `pcmil ui`.")
 
 
@@ -146,6 +149,9 @@ def sweep(
 def report(out: a.Out, split: Annotated[str, typer.Option(help="test or val.")] = "test") -> None:
     """Print a run folder's table again."""
     print(pcmil.report(out, split))
+
+
+app.add_typer(prediction.app)
 
 
 @app.command()

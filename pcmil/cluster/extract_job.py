@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from pcmil.cluster.session import ray_session
+from pcmil.cluster.session import local_device, ray_session
 from pcmil.cohort.entry import Slide
 from pcmil.errors import IncompleteError, StoreError, listing
 from pcmil.features.freshness import fresh_shards
@@ -17,6 +17,7 @@ from pcmil.features.weights import encoder_of, weights_of
 from pcmil.reports.console import complain, say, warn
 from pcmil.storage import exclusive
 from pcmil.workflows.extraction import Ledger
+from pcmil.workflows.local_extraction import extract_here
 
 
 def update_store(
@@ -27,8 +28,9 @@ def update_store(
     session: ExitStack,
     before_work: Callable[[Sequence[Slide]], object],
     trust_remote_code: bool = False,
+    one_slide_here: bool = False,
 ) -> None:
-    """Ray, if it is needed, stays up until `session` closes."""
+    """Ray, if it is needed, stays up until `session` closes. `one_slide_here` spares it for one."""
     start = time.monotonic()
     is_same = store.exists and store.recipe == recipe
     fresh = fresh_shards(slides, store) if is_same else {}
@@ -43,15 +45,20 @@ def update_store(
         )
     before_work(todo)
     # Refuse before the store is touched, and not once for each slide in the workers.
-    if not is_same or (todo and encoder_of(recipe).needs_remote_code):
+    is_here = one_slide_here and len(todo) == 1
+    if is_here or not is_same or (todo and encoder_of(recipe).needs_remote_code):
         from pcmil.features.embedding import load_embedder
 
-        load_embedder(recipe, weights, "cpu", trust_remote_code)
+        device = local_device() if is_here else "cpu"
+        embed = load_embedder(recipe, weights, device, trust_remote_code)
     with exclusive(store.path):
         if aside := store.adopt(recipe, weights):
             warn(f"The store's features were made differently. They are kept in {aside}.")
         fresh, ledger = fresh_shards(slides, store), Ledger(store, _report)
-        if todo := [slide for slide in slides if slide.slide_id not in fresh]:
+        todo = [slide for slide in slides if slide.slide_id not in fresh]
+        if todo and is_here:
+            extract_here(todo, recipe, ledger, device, lambda _: embed)
+        elif todo:
             weights_of(recipe, weights)
             session.enter_context(ray_session())
             from pcmil.cluster.extraction import run_extraction

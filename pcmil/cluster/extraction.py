@@ -41,7 +41,7 @@ def run_extraction(
     ledger: Ledger,
     trust_remote_code: bool,
 ) -> None:
-    _configure()
+    configure_data()
     attempts = staging_folder(ledger.store) / "attempts"
     shutil.rmtree(attempts, ignore_errors=True)  # a killed run's tallies are no crashes
     attempts.mkdir(parents=True)
@@ -54,7 +54,7 @@ def run_extraction(
     with progress("Embedding", sum(row["count"] for row in chunks), "tiles") as advance:
         for start in range(0, len(chunks), CHUNKS_A_GRAPH):
             part = chunks[start : start + CHUNKS_A_GRAPH]
-            for row in _rows(_embedding(part, recipe, weights, trust_remote_code, attempts)):
+            for row in rows_of(_embedding(part, recipe, weights, trust_remote_code, attempts)):
                 ledger.chunk_done(Stage(Path(row["stage"])), row["chunk"], row["error"])
                 advance(row["count"])
     shutil.rmtree(attempts)
@@ -103,7 +103,7 @@ def cpu_actors(machines: Sequence[Node], actor_gb: float) -> tuple[int, int]:
     return sum(node.cpus // threads for node in machines), threads
 
 
-def _configure() -> None:
+def configure_data() -> None:
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = False
     context.print_on_execution_start = False
@@ -129,7 +129,7 @@ def _plan(
 
     dataset = ray.data.from_items(items, override_num_blocks=len(items)).map(find_tissue)
     with progress("Finding tissue", len(slides), "slides") as advance:
-        for row in _rows(dataset):
+        for row in rows_of(dataset):
             if row["error"]:
                 ledger.fail(row["slide_id"], row["error"])
             else:
@@ -137,7 +137,7 @@ def _plan(
             advance(1)
 
 
-def _rows(dataset: ray.data.Dataset) -> Iterator[Batch]:
+def rows_of(dataset: ray.data.Dataset) -> Iterator[Batch]:
     for batch in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
         yield from batch.to_pylist()
 

@@ -74,13 +74,19 @@ def nodes() -> list[Node]:
     ]
 
 
+def local_device() -> str:
+    import torch
+
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
 def worker_device(threads: int) -> str:
     """Set this worker's threads, and name the device that Ray has given it."""
     import ray
     import torch
 
     torch.set_num_threads(threads)
-    return "cuda" if ray.get_gpu_ids() and torch.cuda.is_available() else "cpu"
+    return local_device() if ray.get_gpu_ids() else "cpu"
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from typing import Any
 from filelock import FileLock
 
 from pcmil.cluster.mlflow_setup import configure_mlflow, experiment_name, tracking_uri
-from pcmil.errors import reason_for
+from pcmil.errors import PcmilError, reason_for
 from pcmil.reports.console import warn
 from pcmil.storage import fingerprint
 from pcmil.workflows import summary
@@ -35,6 +35,12 @@ class Mirror:
         self._folder, self._run, self._is_up = folder, folder.record(), True
         with self._attempt():
             self._connect()
+
+    @property
+    def run_id(self) -> str:
+        if not self._is_up:
+            raise PcmilError("MLflow cannot be written to, for the reason above.")
+        return self._parent
 
     def log_trial(self, run: RunRecord, trial: Trial) -> None:
         self._run = run

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import cached_property, partial
 
-from pcmil.cluster.session import ray_session
+from pcmil.cluster.session import local_device, ray_session
 from pcmil.cluster.tracking import Mirror
 from pcmil.cohort.cohort import Cohort
 from pcmil.errors import IncompleteError
@@ -68,12 +68,9 @@ def complete_run(
 def in_this_process(
     experiment: Experiment, banks: Banks, jobs: Iterator[Job], at_once: int | None, on_end: OnEnd
 ) -> None:
-    import torch
-
-    device = "cuda" if torch.cuda.is_available() else "cpu"
     for job in jobs:
         with progress("Training", job.trial.settings.epochs, "epochs") as advance:
-            for _ in run_trial(experiment, banks, job, device):
+            for _ in run_trial(experiment, banks, job, local_device()):
                 advance(1)
         on_end(job.trial, "")
 

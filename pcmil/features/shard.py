@@ -117,6 +117,13 @@ def write_shard(path: Path, shard: Shard) -> None:
         )
 
 
+def is_shard(path: Path) -> bool:
+    try:
+        return _METADATA_KEY in (pq.read_schema(path).metadata or {})
+    except (OSError, ValueError):
+        return False
+
+
 def read_info(path: Path) -> ShardInfo:
     try:
         record = json.loads((pq.read_schema(path).metadata or {})[_METADATA_KEY])

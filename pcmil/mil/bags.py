@@ -139,7 +139,7 @@ def read_tiles(
         try:
             coverage = None
             if slide.annotations and task.has_regions:
-                coverage = _coverage(slide, info, corners, isinstance(task, Grading), cache)
+                coverage = coverage_of(slide, info, corners, isinstance(task, Grading), cache)
             found.append(SlideTiles(slide, info.lattice, corners, coverage).with_label())
         except CohortError as error:
             problems.append(Problem(slide.slide_id, str(error)))
@@ -158,8 +158,12 @@ def contradictions(slides: Sequence[SlideTiles]) -> list[Problem]:
     return [Problem(None, message, "warning")] if names else []
 
 
-def _coverage(
-    slide: Slide, info: ShardInfo, corners: np.ndarray, graded: bool, cache: Path | None
+def coverage_of(
+    slide: Slide,
+    info: ShardInfo,
+    corners: np.ndarray,
+    graded: bool = False,
+    cache: Path | None = None,
 ) -> np.ndarray:
     files, saved = slide.annotations, None
     require_usable(files, slide.classes)

@@ -22,6 +22,7 @@ from pcmil.mil.model_files import (
     RECORD_FILE,
     WEIGHTS_FILE,
     calibration_of,
+    marks_of,
     read_model_record,
     task_of,
 )
@@ -32,17 +33,11 @@ from pcmil.mil.settings import TrainSettings
 from pcmil.mil.tasks.base import Task
 from pcmil.storage import (
     PathLike,
-    fingerprint,
     local_path,
     sha256_of,
     write_bytes,
     write_json,
 )
-
-
-def marks_of(slide: Slide, identity: str) -> tuple[str, str]:
-    """How a model remembers a patient and a slide file without holding their names."""
-    return fingerprint("patient", slide.patient), fingerprint("file", identity)
 
 
 @dataclass(frozen=True)
@@ -61,6 +56,7 @@ class Model:
     recipe: Recipe
     epoch: int
     seen: dict[str, list[str]]  # for train and val, the `marks_of` its slides
+    encoder_weights: str | None  # where they were, if they did not come from the hub
 
     def __repr__(self) -> str:
         settings = self.settings
@@ -79,6 +75,7 @@ class Model:
             "recipe": self.recipe.model_dump(),
             "epoch": self.epoch,
             "seen": self.seen,
+            "encoder_weights": self.encoder_weights,
         }
         write_json(folder / RECORD_FILE, record)
 
@@ -97,7 +94,12 @@ class Model:
             safetensors.torch.load((folder / WEIGHTS_FILE).read_bytes()), assign=True
         )
         return cls(
-            network.eval(), settings, task, calibration, recipe, record["epoch"], record["seen"]
+            network.eval(),
+            settings,
+            task,
+            calibration,
+            recipe,
+            *(record[key] for key in ("epoch", "seen", "encoder_weights")),
         )
 
     def calibration_of(self, context: str) -> Calibration:

@@ -3,11 +3,12 @@
 from pathlib import Path
 from typing import Any
 
+from pcmil.cohort.entry import Slide
 from pcmil.errors import StoreError
 from pcmil.evaluation.calibration import Calibration
 from pcmil.mil.tasks.base import Task
 from pcmil.mil.tasks.registry import TASKS
-from pcmil.storage import read_versioned, sha256_of
+from pcmil.storage import fingerprint, read_versioned, sha256_of
 
 FORMAT = 1
 WEIGHTS_FILE, RECORD_FILE = "model.safetensors", "model.json"
@@ -32,3 +33,8 @@ def task_of(record: dict[str, Any]) -> Task:
 
 def calibration_of(record: dict[str, Any]) -> dict[str, Calibration]:
     return {context: Calibration(**values) for context, values in record["calibration"].items()}
+
+
+def marks_of(slide: Slide, identity: str) -> tuple[str, str]:
+    """How a model remembers a patient and a slide file without holding their names."""
+    return fingerprint("patient", slide.patient), fingerprint("file", identity)

@@ -31,6 +31,7 @@ class FeatureSet:
     slides: list[SlideBags]
     identities: dict[str, str]
     digest: str
+    encoder_weights: str | None
 
 
 @dataclass(frozen=True)
@@ -153,7 +154,8 @@ def prepare(
         identities = {slide_id: info.identity for slide_id, info in infos[key].items()}
         shards = [infos[key][slide.slide_id].content_sha256 for slide in slides]
         digest = fingerprint(store.recipe.fingerprint, shards, _digest(bags))
-        features[key] = FeatureSet(store.recipe, bags, identities, digest)
+        weights = str(store.weights_path) if store.weights_path else None
+        features[key] = FeatureSet(store.recipe, bags, identities, digest, weights)
         problems += fold_problems(bags, task, folds, identities)
     notes += refuse_errors(dict.fromkeys(problems))
     if len({_regions(each.slides) for each in features.values()}) > 1:

@@ -82,18 +82,16 @@ class Results:
     def winners(self) -> list[Trial]:
         """The best setting over its seeds and folds."""
         groups = [group for group in self.groups if group[0].stage != "baseline"] or self.groups
-        best, search = max(groups, key=self._rank), self.run.search
+        best, search = max(groups, key=self.rank), self.run.search
         if not (search and search.objective == "pareto"):
             return best
-        enough = self._rank(best)[1] - search.margin
-        near = sorted(
-            (g for g in groups if self._rank(g)[1] >= enough), key=self._rank, reverse=True
-        )
+        enough = self.rank(best)[1] - search.margin
+        near = sorted((g for g in groups if self.rank(g)[1] >= enough), key=self.rank, reverse=True)
         return min(near, key=lambda group: self.records[group[0]].annotated)
 
     @cached_property
     def winner(self) -> Trial:
-        return max(self.winners, key=lambda trial: self._rank([trial]))
+        return max(self.winners, key=lambda trial: self.rank([trial]))
 
     @cached_property
     def winners_within_folds(self) -> list[Trial]:
@@ -101,7 +99,7 @@ class Results:
         chosen = []
         for fold in dict.fromkeys(trial.settings.fold for trial in self.winners):
             own = ([t for t in group if t.settings.fold == fold] for group in self.groups)
-            chosen += max((trials for trials in own if trials), key=self._rank)
+            chosen += max((trials for trials in own if trials), key=self.rank)
         return chosen
 
     @cached_property
@@ -147,7 +145,7 @@ class Results:
             source = self.folder.trials / self.winner.id / name
             write_bytes(self.folder.best / name, source.read_bytes())
 
-    def _rank(self, trials: Sequence[Trial]) -> Standing:
+    def rank(self, trials: Sequence[Trial]) -> Standing:
         return self.objective.standing(self.scores(trials, "val"))
 
     def _long(self, contexts: Sequence[str]) -> pd.DataFrame:

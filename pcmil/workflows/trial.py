@@ -8,7 +8,8 @@ import pandas as pd
 from pcmil.evaluation.objective import Objective, Standing
 from pcmil.mil.bags import SlideBags
 from pcmil.mil.feature_bank import FeatureBank
-from pcmil.mil.model import Model, marks_of
+from pcmil.mil.model import Model
+from pcmil.mil.model_files import marks_of
 from pcmil.mil.scoring import score
 from pcmil.mil.training import Epoch, train_epochs
 from pcmil.storage import writing
@@ -62,9 +63,8 @@ def run_trial(experiment: Experiment, banks: Banks, job: Job, device: str) -> It
         "train": _marks(bags.slides, features.identities),
         "val": _marks(validation, features.identities),
     }
-    Model(best.network, settings, bags.task, calibration, features.recipe, best.number, seen).save(
-        folder
-    )
+    origin = features.recipe, best.number, seen, features.encoder_weights
+    Model(best.network, settings, bags.task, calibration, *origin).save(folder)
     with writing(folder / PREDICTIONS_FILE) as file:
         tables = [each.table for each in predictions.values() if len(each.table)]
         pd.concat(tables).to_parquet(file, index=False)

@@ -9,6 +9,7 @@ from pcmil.cohort.entry import Slide
 from pcmil.cohort.labels import missing_labels
 from pcmil.cohort.problems import Problem
 from pcmil.errors import CohortError
+from pcmil.evaluation.calibration import Calibration
 from pcmil.evaluation.metrics import Sampled, Scores
 from pcmil.settings import Settings
 
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
     import torch
 
     from pcmil.mil.settings import TrainSettings
+
+Readout = dict[str, np.ndarray]  # columns, with a row a bag
 
 
 class Task(Settings):
@@ -25,6 +28,7 @@ class Task(Settings):
     needs: ClassVar[str]  # what a split must have to be scored
     has_regions: ClassVar[bool] = False
 
+    name: str
     classes: tuple[str, ...] = ()  # empty where a label is no class
 
     @classmethod
@@ -79,6 +83,14 @@ class Task(Settings):
     def patient(self, labels: np.ndarray, logits: np.ndarray) -> tuple[float, np.ndarray] | None:
         """One label and one row of logits from a patient's slides, if there can be one."""
         raise NotImplementedError
+
+    def readout(self, logits: np.ndarray, calibration: Calibration) -> Readout:
+        """What is said of unlabelled bags, as numbers that can be averaged over models."""
+        raise NotImplementedError
+
+    def decided(self, readout: Readout) -> Readout:
+        """With each bag's `decision`, and for cancer its `probability` and if it is `called`."""
+        return readout
 
     def _unreadable(self, slides: Sequence[Slide]) -> Iterator[Problem]:
         for slide in slides:

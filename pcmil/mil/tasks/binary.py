@@ -9,9 +9,10 @@ from pcmil.cohort.entry import Slide
 from pcmil.cohort.labels import binary_label, label_problems
 from pcmil.cohort.problems import Problem
 from pcmil.evaluation.binary import binary_metrics
+from pcmil.evaluation.calibration import Calibration
 from pcmil.evaluation.metrics import Sampled
 from pcmil.grid import CONTEXTS
-from pcmil.mil.tasks.base import Task
+from pcmil.mil.tasks.base import Readout, Task
 
 if TYPE_CHECKING:
     import torch
@@ -54,3 +55,14 @@ class Binary(Task):
     def patient(self, labels: np.ndarray, logits: np.ndarray) -> tuple[float, np.ndarray]:
         """Cancer on any slide is cancer."""
         return labels.max(), logits.max(axis=0)
+
+    def readout(self, logits: np.ndarray, calibration: Calibration) -> Readout:
+        return {
+            "probability": calibration.chances(logits)[:, 1],
+            "threshold": calibration.chances(np.full_like(logits, calibration.threshold))[:, 1],
+            "logit": logits[:, 0],
+        }
+
+    def decided(self, readout: Readout) -> Readout:
+        called = readout["probability"] >= readout["threshold"]
+        return readout | {"decision": np.where(called, "cancer", "benign"), "called": called}

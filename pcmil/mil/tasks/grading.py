@@ -7,10 +7,12 @@ import numpy as np
 
 from pcmil.cohort import grades
 from pcmil.cohort.entry import Slide
+from pcmil.cohort.labels import binary_label
 from pcmil.errors import CohortError, listing
 from pcmil.evaluation.multiclass import log_softmax
 from pcmil.grid import CONTEXTS
 from pcmil.mil.regions import Bags
+from pcmil.mil.tasks.base import Readout
 from pcmil.mil.tasks.multiclass import Classes
 
 if TYPE_CHECKING:
@@ -64,3 +66,13 @@ class Grading(Classes):
         """The highest grade, and the slide whose expected grade is highest."""
         expected = np.exp(log_softmax(logits)) @ np.arange(self.outputs)
         return labels.max(), logits[expected.argmax()]
+
+    def decided(self, readout: Readout) -> Readout:
+        decided, lowest = super().decided(readout), self.classes[0]
+        if binary_label(lowest) != 0 or not self.scale:  # a grade of 0 need not mean no cancer
+            return decided
+        cancer = {
+            "probability": 1 - readout[f"p_{lowest}"],
+            "called": decided["decision"] != lowest,
+        }
+        return decided | cancer

@@ -9,9 +9,10 @@ from pcmil.cohort.entry import Slide
 from pcmil.cohort.labels import class_name, missing_labels
 from pcmil.cohort.problems import refuse_errors
 from pcmil.errors import CohortError, listing
+from pcmil.evaluation.calibration import Calibration
 from pcmil.evaluation.metrics import Sampled
 from pcmil.evaluation.multiclass import class_metrics, log_softmax
-from pcmil.mil.tasks.base import Task
+from pcmil.mil.tasks.base import Readout, Task
 
 if TYPE_CHECKING:
     import torch
@@ -63,6 +64,15 @@ class Classes(Task):
 
     def sampled(self, labels: np.ndarray, logits: np.ndarray, weights: np.ndarray) -> Sampled:
         return class_metrics(labels, logits, weights)
+
+    def readout(self, logits: np.ndarray, calibration: Calibration) -> Readout:
+        return {
+            f"p_{c}": p for c, p in zip(self.classes, calibration.chances(logits).T, strict=True)
+        }
+
+    def decided(self, readout: Readout) -> Readout:
+        likeliest = np.argmax([readout[f"p_{name}"] for name in self.classes], axis=0)
+        return {"decision": np.array(self.classes)[likeliest]} | readout
 
 
 class Multiclass(Classes):

@@ -6,9 +6,10 @@ import numpy as np
 
 from pcmil.cohort.entry import Slide
 from pcmil.cohort.labels import number
+from pcmil.evaluation.calibration import Calibration
 from pcmil.evaluation.metrics import Sampled
 from pcmil.evaluation.regression import regression_metrics
-from pcmil.mil.tasks.base import Task
+from pcmil.mil.tasks.base import Readout, Task
 
 if TYPE_CHECKING:
     import torch
@@ -48,3 +49,6 @@ class Regression(Task):
 
     def patient(self, labels: np.ndarray, logits: np.ndarray) -> tuple[float, np.ndarray]:
         return labels.mean(), logits.mean(axis=0)
+
+    def readout(self, logits: np.ndarray, calibration: Calibration) -> Readout:
+        return {"value": self.centre + self.spread * logits[:, 0]}

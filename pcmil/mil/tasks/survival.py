@@ -10,9 +10,10 @@ from pcmil.cohort.entry import Slide
 from pcmil.cohort.follow_up import follow_up
 from pcmil.cohort.problems import Problem
 from pcmil.errors import listing
+from pcmil.evaluation.calibration import Calibration
 from pcmil.evaluation.metrics import Sampled, average
 from pcmil.evaluation.survival import c_index
-from pcmil.mil.tasks.base import Task
+from pcmil.mil.tasks.base import Readout, Task
 
 if TYPE_CHECKING:
     import torch
@@ -87,6 +88,10 @@ class Survival(Task):
         survived = _log_survival(logits)
         ended = np.logaddexp.reduce(survived + logits, axis=0)
         return labels[0], ended - np.logaddexp.reduce(survived, axis=0)
+
+    def readout(self, logits: np.ndarray, calibration: Calibration) -> Readout:
+        curve = zip(self.edges, np.exp(_log_survival(logits)).T, strict=False)
+        return {"risk": _risk(logits)} | {f"survival_past_{time:g}": p for time, p in curve}
 
 
 def _log_survival(logits: np.ndarray) -> np.ndarray:

@@ -1,0 +1,142 @@
+"""Models side by side against exhaustive outlines, as in the paper's Figure 2."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from pcmil.cohort.entry import AnnotationFile, Slide
+from pcmil.cohort.patterns import FilePattern
+from pcmil.errors import CohortError, StoreError
+from pcmil.evaluation.binary import decision_metrics
+from pcmil.mil.bags import SlideTiles, coverage_of, make_bags
+from pcmil.mil.ensemble import Ensemble
+from pcmil.mil.regions import Bags, RegionRule
+from pcmil.mil.tasks.binary import Binary
+from pcmil.reports.console import progress
+from pcmil.reports.maps.files import write_comparison
+from pcmil.reports.maps.names import map_name
+from pcmil.reports.maps.slide_map import MapSettings, RegionScores
+from pcmil.reports.spreadsheets import write_csv
+from pcmil.storage import read_versioned, write_json
+from pcmil.workflows.model_choice import Chosen
+from pcmil.workflows.prediction import Request, backdrop_of, slide_map
+from pcmil.workflows.results import Results
+from pcmil.workflows.run_folder import RunFolder
+
+FORMAT = 1
+TABLES = ("agreement.csv", "agreement_by_slide.csv")
+_COLUMNS = ["context", "cancer", "at_half", "called"]
+
+
+def slide_only_and_winner(folder: Path, ensemble: bool) -> list[Chosen]:
+    """What a run folder compares, when it is given alone. Each is the best on validation."""
+    results = Results(RunFolder(folder))
+    sides = [[g for g in results.groups if g[0].settings.is_slide_only is s] for s in (True, False)]
+    if not all(sides):
+        raise StoreError(
+            f"{folder} lacks either a slide-only or a regional model. Name the models to compare."
+        )
+    groups = [max(side, key=results.rank) for side in sides]
+    trials = [g if ensemble else [max(g, key=lambda trial: results.rank([trial]))] for g in groups]
+    return [Chosen.of([results.folder.trials / trial.id for trial in each]) for each in trials]
+
+
+def with_outlines(slides: Sequence[Slide], folder: Path | None) -> list[Slide]:
+    """Those that have a file of their name in `folder`, or else their own annotations."""
+    if folder:
+        files = FilePattern(folder, "**/{slide_id}.*", ["slide_id"])
+        paths = [files.only_one(files.find({"slide_id": slide.slide_id})) for slide in slides]
+        slides = [
+            replace(slide, annotations=(AnnotationFile(path),) if path else ())
+            for slide, path in zip(slides, paths, strict=True)
+        ]
+    if not (outlined := [slide for slide in slides if slide.annotations]):
+        raise CohortError(
+            "None of these slides has outlines. Give --outlines a folder of files named after them."
+        )
+    return outlined
+
+
+def claim_folder(out: Path, slides: Sequence[Slide]) -> None:
+    """Remove what an earlier comparison wrote, which would pass for this one's."""
+    record = out / "comparison.json"
+    if record.exists():
+        for name in [*TABLES, *_pictures(read_versioned(record, FORMAT)["slides"])]:
+            (out / name).unlink(missing_ok=True)
+    slide_ids = [slide.slide_id for slide in slides]
+    for name in (name for name in [*TABLES, *_pictures(slide_ids)] if (out / name).exists()):
+        raise StoreError(f"{out / name} would be written over. Choose another folder for --out.")
+    write_json(record, {"format": FORMAT, "slides": slide_ids})
+
+
+def compare_models(
+    models: Sequence[Chosen], requests: Sequence[Request], out: Path, maps: MapSettings, device: str
+) -> pd.DataFrame:
+    """Write a picture of each slide and the two tables, and return agreement.csv."""
+    ensembles = [Ensemble(each.folders, device) for each in models]
+    names = [f"{number}: {each.caption}" for number, each in enumerate(models, start=1)]
+    rule, rows = ensembles[0].models[0].settings, []
+    with progress("Comparing", len(requests), "slides") as advance:
+        for request in requests:
+            shard = request.store.read(request.slide.slide_id)
+            truth, drawn = _truth(request, shard.corners, rule), []
+            for name, ensemble in zip(names, ensembles, strict=True):
+                scored = slide_map(shard, ensemble.predict(shard), name)
+                own = pd.DataFrame(_calls(truth, scored.regions), columns=_COLUMNS)
+                rows.append(own.assign(model=name, slide_id=request.slide.slide_id))
+                shown = own[own["context"] == maps.context]
+                drawn.append((scored, _agreement(shown)["agreement"] if len(shown) else None))
+            path = out / map_name(request.slide.slide_id, ".png")
+            write_comparison(path, drawn, backdrop_of(request.slide, drawn[0][0]), maps)
+            advance(1)
+    calls = pd.concat(rows)
+    if calls.empty:
+        raise CohortError("The outlines label no region. Check that they cover the tissue.")
+    by_slide, pooled = (
+        calls.groupby(keys, sort=False).apply(_agreement).astype({"regions": int}).reset_index()
+        for keys in (["slide_id", "context", "model"], ["context", "model"])
+    )
+    pooled = pooled.sort_values("context", ascending=False, kind="stable", ignore_index=True)
+    for name, table in zip(TABLES, (pooled, by_slide), strict=True):
+        write_csv(out / name, table)
+    return pooled
+
+
+def _pictures(slide_ids: Sequence[str]) -> list[str]:
+    return [map_name(slide_id, ".png") for slide_id in slide_ids]
+
+
+def _truth(request: Request, corners: np.ndarray, rule: RegionRule) -> dict[str, Bags]:
+    try:
+        coverage = coverage_of(request.slide, request.info, corners)
+    except CohortError as error:
+        raise CohortError(f"{request.slide.slide_id}: {error}") from None
+    tiles = SlideTiles(request.slide, request.info.lattice, corners, coverage)
+    return make_bags(tiles, rule, Binary()).bags
+
+
+def _calls(
+    truth: Mapping[str, Bags], regions: Mapping[str, RegionScores]
+) -> Iterator[tuple[str, bool, bool, bool]]:
+    for context, scores in regions.items():
+        for label, row in zip(
+            truth[context].labels, scores.find(truth[context].regions), strict=True
+        ):
+            yield context, label == 1, scores.probability[row] >= 0.5, scores.called[row]
+
+
+def _agreement(calls: pd.DataFrame) -> pd.Series:
+    cancer, at_half, called = (calls[name].to_numpy(bool) for name in _COLUMNS[1:])
+    rates = decision_metrics(cancer, at_half, np.ones((1, len(calls))))
+    return pd.Series(
+        {
+            "regions": len(calls),
+            "agreement": (cancer == at_half).mean(),
+            "sensitivity": rates["sensitivity"][0],
+            "specificity": rates["specificity"][0],
+            "calibrated_agreement": (cancer == called).mean(),
+        }
+    )
