@@ -33,6 +33,10 @@ class StoreError(PcmilError):
     """A feature store, run folder or model is missing, damaged or made in another way."""
 
 
+class StorageError(PcmilError):
+    """A server or a disk cannot be used. It says nothing of the files there, which may be fine."""
+
+
 class IncompleteError(PcmilError):
     """Some slides or trials failed. Those that finished are saved."""
 

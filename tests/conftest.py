@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
+from s3_server import bucket, s3_server  # noqa: F401 (fixtures)
 
 from pcmil.cluster.mlflow_setup import configure_mlflow
 from pcmil.errors import EncoderError

@@ -32,7 +32,7 @@ def test_a_wrong_call_exits_with_2(cli, arguments):
     [
         (["extract", "[red]absent.csv", "store"], "[red]absent.csv"),
         (["extract", "c.csv", "store", "--encoder", "uni3"], "Did you mean uni"),
-        (["extract", "c.csv", "s3://bucket/store"], "is a URI"),
+        (["extract", "c.csv", "gs://bucket/store"], "cannot use gs:// URIs"),
         (["train", "c.csv", "store", "out"], "holds no features"),
         (["sweep", "alpha", "c.csv", "store", "out", "alpha=1/2"], "four percentages"),
         (["report", "."], "is no run folder"),

@@ -121,7 +121,7 @@ def test_a_damaged_table_is_read_or_refused_and_never_invents_a_slide(tmp_path_f
         ("slide_id,split\na,fold1", "train, val or test"),
         ("slide_id,mpp\na,40x", "0.25 for a 40x"),
         ("slide_id,mpp\na,20", "`mpp` is '20'"),
-        ("slide_id,path\na,s3://b/a.svs", "is a URI"),
+        ("slide_id,path\na,gs://b/a.svs", "cannot use gs:// URIs"),
         ("slide_id\n" + "é" * 101, "longer than 200 bytes"),
         (
             "slide_id,patient_id,split\na,P1,train\nb,p1,test",

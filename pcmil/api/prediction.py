@@ -15,7 +15,7 @@ from pcmil.errors import CohortError, IncompleteError, SettingsError, listing
 from pcmil.features.store import Store
 from pcmil.reports.console import warn
 from pcmil.reports.maps.slide_map import MapSettings
-from pcmil.storage import PathLike, exclusive, local_path
+from pcmil.storage import PathLike, exclusive, location
 from pcmil.workflows.model_choice import Chosen
 from pcmil.workflows.prediction_folder import PredictionFolder
 from pcmil.workflows.prediction_inputs import Input, Inputs, read_inputs
@@ -46,7 +46,7 @@ def predict(
     drawing = MapSettings.parse({"context": context, "threshold": threshold}, "predict")
     with ExitStack() as stack:
         chosen = Chosen.of([_folder_of(each, stack) for each in _listed(model)], ensemble)
-        folder = PredictionFolder(local_path(out or _scratch(stack)))
+        folder = PredictionFolder(location(out or _scratch(stack)))
         inputs = read_inputs(_listed(slides), folder.path, split, mpp)
         embedding = _embedding(folder.path, weights, trust_remote_code)
         return predict_slides(chosen, inputs, folder, embedding, drawing if maps and out else None)
@@ -73,7 +73,7 @@ def compare(
 
     drawing = MapSettings.parse({"context": context, "threshold": threshold}, "compare")
     with ExitStack() as stack:
-        folders, out = [_folder_of(each, stack) for each in _listed(models)], local_path(out)
+        folders, out = [_folder_of(each, stack) for each in _listed(models)], location(out)
         if len(folders) == 1 and (folders[0] / "run.json").exists():
             chosen = comparison.slide_only_and_winner(folders[0], ensemble)
         else:
@@ -85,9 +85,7 @@ def compare(
                     f"{each.folders[0]} scores no regions, so it cannot be compared."
                 )
         inputs = read_inputs(_listed(slides), out, split)
-        outlined = comparison.with_outlines(
-            inputs.slides, local_path(outlines) if outlines else None
-        )
+        outlined = comparison.with_outlines(inputs.slides, location(outlines) if outlines else None)
         stack.enter_context(exclusive(out))
         comparison.claim_folder(out, outlined)
         embedding = _embedding(out, weights, trust_remote_code)
@@ -136,9 +134,9 @@ def _folder_of(model: Any, stack: ExitStack) -> Path:
     if hasattr(model, "save"):
         model.save(folder := _scratch(stack))
         return folder
-    return fetch_model(model, _scratch(stack)) if is_in_mlflow(model) else local_path(model)
+    return fetch_model(model, _scratch(stack)) if is_in_mlflow(model) else location(model)
 
 
 def _embedding(out: Path, weights: PathLike | None, trust_remote_code: bool) -> Embedding:
-    path = local_path(weights, follow_link=False) if weights else None
+    path = location(weights, follow_link=False) if weights else None
     return Embedding(Store(out / "predicted-features"), path, trust_remote_code)

@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pcmil.cluster.extract_job import update_store
+from pcmil.cluster.visibility import require_shared
 from pcmil.cohort.cohort import Cohort
 from pcmil.cohort.entry import Slide
 from pcmil.cohort.problems import refuse_errors
 from pcmil.errors import SettingsError, StoreError
 from pcmil.features.recipe import Recipe
 from pcmil.features.store import Store
-from pcmil.storage import PathLike
+from pcmil.storage import PathLike, listings
 from pcmil.workflows.quick_checks import missing_files, training_problems
 from pcmil.workflows.recipes import ExtractOptions, resolve_recipe
 
@@ -73,10 +74,12 @@ def sweep(
     if options != ExtractOptions() and all(each.path != store.path for each in stores.values()):
         raise SettingsError(f"The extraction options are for {store.path}, which no trial uses.")
 
+    @listings()
     def foresee(to_embed: Sequence[Slide]) -> None:
         refuse_errors(
             [*missing_files(to_embed), *training_problems(cohort.slides, plan.trials[0].settings)]
         )
+        require_shared(session, written=[folder.path])
 
     with ExitStack() as session:
         for each in stores.values():

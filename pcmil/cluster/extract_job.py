@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from pcmil.cluster.session import local_device, ray_session
+from pcmil.cluster.visibility import files_of, require_shared
 from pcmil.cohort.entry import Slide
 from pcmil.errors import IncompleteError, StoreError, listing
 from pcmil.features.freshness import fresh_shards
@@ -51,6 +52,8 @@ def update_store(
 
         device = local_device() if is_here else "cpu"
         embed = load_embedder(recipe, weights, device, trust_remote_code)
+    if todo and not is_here:
+        require_shared(session, written=[store.path], read=files_of(todo))
     with exclusive(store.path):
         if aside := store.adopt(recipe, weights):
             warn(f"The store's features were made differently. They are kept in {aside}.")
@@ -59,11 +62,11 @@ def update_store(
         if todo and is_here:
             extract_here(todo, recipe, ledger, device, lambda _: embed)
         elif todo:
-            weights_of(recipe, weights)
+            found = weights_of(recipe, weights)
             session.enter_context(ray_session())
             from pcmil.cluster.extraction import run_extraction
 
-            run_extraction(todo, recipe, weights, ledger, trust_remote_code)
+            run_extraction(todo, recipe, found, ledger, trust_remote_code)
         clear_stages(store, [*fresh, *ledger.written])
     _summarise(list(fresh.values()), ledger, start)
     if unfinished := [slide.slide_id for slide in todo if slide.slide_id not in ledger.written]:

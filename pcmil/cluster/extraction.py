@@ -3,13 +3,16 @@
 With GPUs, CPU tasks decode and GPU actors embed. Without, each actor does both on its own core,
 since a core kept for decoding would be idle nearly all the time. Errors travel as rows: one that
 was raised would end the whole graph.
+
+Remote slides take one graph, in which a task fetches, plans and decodes a whole slide. So each is
+downloaded once, by one node, whatever the cache's budget, and the actors start once.
 """
 
 import logging
 import math
 import pickle
-import shutil
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -18,35 +21,57 @@ import cv2
 import numpy as np
 import ray.data
 
+from pcmil.cluster.parcels import Parcel
 from pcmil.cluster.session import Node, nodes, worker_device
 from pcmil.cohort.entry import Slide
 from pcmil.errors import PcmilError, reason_for
 from pcmil.features.attempts import attempt
 from pcmil.features.recipe import Recipe
 from pcmil.features.staging import Stage, staging_folder
+from pcmil.features.store import Store
 from pcmil.features.weights import encoder_of
 from pcmil.reports.console import progress
+from pcmil.slides.slide import slide_on_disk
+from pcmil.storage import is_remote, listings, location, remove_tree
 from pcmil.workflows.extraction import CHUNK_TILES, CHUNKS_AT_ONCE, ChunkReader, Ledger, plan_slide
 
 WORKER_GB = 1.0  # beside the encoder's weights
 CHUNKS_A_GRAPH = 20_000  # each is an object that the driver holds until its graph ends
+CORES_A_READER = 8  # without GPUs, decoding is a small part of the work
+BYTES_A_TILE = 50_000  # of a slide's file: a guess at the work, before any slide is fetched
+NO_CHUNK = -1
 
 Batch = dict[str, Any]
 
 
+@dataclass(frozen=True)
+class _Work:
+    recipe: Recipe
+    weights: Parcel
+    trust_remote_code: bool
+    store: Store
+    attempts: Path
+    chunk_tiles: int
+
+
 def run_extraction(
-    slides: Sequence[Slide],
-    recipe: Recipe,
-    weights: Path | None,
-    ledger: Ledger,
-    trust_remote_code: bool,
+    slides: Sequence[Slide], recipe: Recipe, weights: Path, ledger: Ledger, trust_remote_code: bool
 ) -> None:
-    configure_data()
     attempts = staging_folder(ledger.store) / "attempts"
-    shutil.rmtree(attempts, ignore_errors=True)  # a killed run's tallies are no crashes
+    remove_tree(attempts)  # a killed run's tallies are no crashes
     attempts.mkdir(parents=True)
-    has_gpus = any(node.gpus for node in nodes())
-    _plan(slides, recipe, CHUNK_TILES["cuda" if has_gpus else "cpu"], ledger, attempts)
+    tiles = CHUNK_TILES["cuda" if any(node.gpus for node in nodes()) else "cpu"]
+    work = _Work(recipe, Parcel.of(weights), trust_remote_code, ledger.store, attempts, tiles)
+    if on_disk := [slide for slide in slides if not is_remote(slide.path)]:
+        _extract_by_chunk(on_disk, work, ledger)
+    if remote := [slide for slide in slides if is_remote(slide.path)]:
+        _extract_by_slide(remote, work, ledger)
+    remove_tree(attempts)
+
+
+def _extract_by_chunk(slides: Sequence[Slide], work: _Work, ledger: Ledger) -> None:
+    configure_data()
+    _plan(slides, work, ledger)
     chunks: list[Batch] = [
         {"stage": str(stage.folder), "chunk": chunk, "count": count}
         for stage, chunk, count in ledger.chunks_to_do()
@@ -54,35 +79,61 @@ def run_extraction(
     with progress("Embedding", sum(row["count"] for row in chunks), "tiles") as advance:
         for start in range(0, len(chunks), CHUNKS_A_GRAPH):
             part = chunks[start : start + CHUNKS_A_GRAPH]
-            for row in rows_of(_embedding(part, recipe, weights, trust_remote_code, attempts)):
-                ledger.chunk_done(Stage(Path(row["stage"])), row["chunk"], row["error"])
+            dataset = ray.data.from_items(part, override_num_blocks=len(part))
+            if any(node.gpus for node in nodes()):
+                dataset = dataset.map_batches(
+                    _decode, fn_args=(work.attempts,), batch_size=None, num_cpus=1
+                )
+            tiles = sum(row["count"] for row in part)
+            for row in rows_of(_embedding(dataset, work, len(part), tiles)):
+                ledger.chunk_done(_stage(row["stage"]), row["chunk"], row["error"])
                 advance(row["count"])
-    shutil.rmtree(attempts)
 
 
-def _embedding(
-    chunks: list[Batch],
-    recipe: Recipe,
-    weights: Path | None,
-    trust_remote_code: bool,
-    attempts: Path,
-) -> ray.data.Dataset:
+def _extract_by_slide(slides: Sequence[Slide], work: _Work, ledger: Ledger) -> None:
+    configure_data()
+    # Or a task's chunks would be held back until its slide's last.
+    ray.data.DataContext.get_current().target_max_block_size = 1
     machines = nodes()
-    dataset = ray.data.from_items(chunks, override_num_blocks=len(chunks))
+    if any(node.gpus for node in machines):
+        readers: dict[str, Any] = {"num_cpus": 1}
+    else:
+        # The actors hold every core. One reader more than they need fetches the next slide.
+        count = sum(math.ceil(node.cpus / CORES_A_READER) + 1 for node in machines if node.cpus)
+        readers = {"num_cpus": 0, "compute": ray.data.TaskPoolStrategy(size=count)}
+    dataset = _as_rows(slides).map_batches(_read_slide, fn_args=(work,), batch_size=None, **readers)
+    with listings():
+        size = sum(s.path.stat().st_size for s in slides if s.path and s.path.is_file())
+    tiles = size // BYTES_A_TILE
+    chunks = max(tiles // work.chunk_tiles, len(slides))
+    begun, ended = set(), len(ledger.written) + len(ledger.failed)
+    with progress("Embedding", len(slides), "slides") as advance:
+        for row in rows_of(_embedding(dataset, work, chunks, tiles)):
+            if row["stage"] and row["stage"] not in begun:
+                begun.add(row["stage"])
+                ledger.planned(_stage(row["stage"]))
+            if row["stage"]:
+                ledger.chunk_done(_stage(row["stage"]), row["chunk"], row["error"])
+            else:
+                ledger.fail(row["slide_id"], row["error"])
+            if more := len(ledger.written) + len(ledger.failed) - ended:
+                ended += more
+                advance(more)
+
+
+def _embedding(dataset: ray.data.Dataset, work: _Work, chunks: int, tiles: int) -> ray.data.Dataset:
+    machines = nodes()
     if gpus := sum(node.gpus for node in machines):
-        dataset = dataset.map_batches(_decode, fn_args=(attempts,), batch_size=None, num_cpus=1)
         # The actors take no CPU, so that the decoding tasks can never be starved of one.
         actors, threads, resources = gpus, 1, {"num_gpus": 1, "num_cpus": 0}
     else:
-        weights_gb = 4 * encoder_of(recipe).million_parameters / 1000
+        weights_gb = 4 * encoder_of(work.recipe).million_parameters / 1000
         actors, threads = cpu_actors(machines, weights_gb + WORKER_GB)
         resources = {"num_cpus": threads}
-    actors, at_once = min(actors, len(chunks)), CHUNKS_AT_ONCE["cuda" if gpus else "cpu"]
-    tiles_each = sum(row["count"] for row in chunks) // actors
+    actors, at_once = min(actors, chunks), CHUNKS_AT_ONCE["cuda" if gpus else "cpu"]
     return dataset.map_batches(
         _EmbedChunks,
-        fn_constructor_args=(recipe, weights, trust_remote_code, threads, tiles_each),
-        fn_args=(attempts,),
+        fn_constructor_args=(work, threads, tiles // actors),
         compute=ray.data.ActorPoolStrategy(
             size=actors,
             max_tasks_in_flight_per_actor=2 * at_once,
@@ -112,11 +163,18 @@ def configure_data() -> None:
     logging.getLogger("ray.data").setLevel(logging.ERROR)
 
 
-def _plan(
-    slides: Sequence[Slide], recipe: Recipe, chunk_tiles: int, ledger: Ledger, attempts: Path
-) -> None:
+def _as_rows(slides: Sequence[Slide]) -> ray.data.Dataset:
     items = [{"slide_id": slide.slide_id, "slide": pickle.dumps(slide)} for slide in slides]
-    plan = partial(plan_slide, store=ledger.store, recipe=recipe, chunk_tiles=chunk_tiles)
+    return ray.data.from_items(items, override_num_blocks=len(items))
+
+
+def _stage(folder: str) -> Stage:
+    return Stage(location(folder, follow_link=False))
+
+
+def _plan(slides: Sequence[Slide], work: _Work, ledger: Ledger) -> None:
+    plan = partial(plan_slide, store=work.store, recipe=work.recipe, chunk_tiles=work.chunk_tiles)
+    attempts = work.attempts
 
     def find_tissue(row: Batch) -> Batch:
         cv2.setNumThreads(1)
@@ -127,13 +185,13 @@ def _plan(
             stage, error = "", reason_for(failure)
         return {"slide_id": row["slide_id"], "stage": stage, "error": error}
 
-    dataset = ray.data.from_items(items, override_num_blocks=len(items)).map(find_tissue)
+    dataset = _as_rows(slides).map(find_tissue)
     with progress("Finding tissue", len(slides), "slides") as advance:
         for row in rows_of(dataset):
             if row["error"]:
                 ledger.fail(row["slide_id"], row["error"])
             else:
-                ledger.planned(Stage(Path(row["stage"])))
+                ledger.planned(_stage(row["stage"]))
             advance(1)
 
 
@@ -145,7 +203,7 @@ def rows_of(dataset: ray.data.Dataset) -> Iterator[Batch]:
 @lru_cache(maxsize=1)
 def _reader(folder: str) -> ChunkReader:
     cv2.setNumThreads(1)
-    return ChunkReader(Stage(Path(folder)))
+    return ChunkReader(_stage(folder))
 
 
 def _decode(batch: Batch, attempts: Path) -> Batch:
@@ -153,41 +211,60 @@ def _decode(batch: Batch, attempts: Path) -> Batch:
     folder, chunk = batch["stage"][0], batch["chunk"][0]
     try:
         with attempt(attempts, folder, chunk):
-            (tiles, readable), error = _reader(folder).read(chunk), ""
+            return batch | _pixels(*_reader(folder).read(chunk))
     except Exception as failure:
-        tiles, readable, error = np.empty(0, np.uint8), np.empty(0, bool), reason_for(failure)
-    return {**batch, "tiles": tiles[None], "readable": readable[None], "error": [error]}
+        return batch | _no_pixels(reason_for(failure))
+
+
+def _read_slide(batch: Batch, work: _Work) -> Iterator[Batch]:
+    """Each chunk that a slide lacks, with its pixels. Then one row without, or with the error."""
+    cv2.setNumThreads(1)
+    slide: Slide = pickle.loads(batch["slide"][0])
+    row, error = {"slide_id": [slide.slide_id], "stage": [""]}, ""
+    try:
+        with slide_on_disk(slide.path) as copy, attempt(work.attempts, slide.slide_id, "read"):
+            stage = plan_slide(slide, work.store, work.recipe, work.chunk_tiles, copy)
+            reader, missing = ChunkReader(stage, copy), stage.missing_chunks()
+            row["stage"] = [str(stage.folder)]
+            for chunk in missing:
+                yield {**row, "chunk": [chunk], **_pixels(*reader.read(chunk))}
+            del reader  # its open file would keep an evicted copy's space
+    except Exception as failure:
+        error = reason_for(failure)
+    yield {**row, "chunk": [NO_CHUNK], **_no_pixels(error)}
+
+
+def _pixels(tiles: np.ndarray, readable: np.ndarray, error: str = "") -> Batch:
+    return {"tiles": tiles[None], "readable": readable[None], "error": [error]}
+
+
+def _no_pixels(error: str) -> Batch:
+    return _pixels(np.empty(0, np.uint8), np.empty(0, bool), error)
 
 
 class _EmbedChunks:
-    def __init__(
-        self,
-        recipe: Recipe,
-        weights: Path | None,
-        trust_remote_code: bool,
-        threads: int,
-        tiles: int,
-    ) -> None:
+    def __init__(self, work: _Work, threads: int, tiles: int) -> None:
         from pcmil.features.embedding import load_embedder
 
-        self._failure = ""
+        self._attempts, self._failure = work.attempts, ""
         try:
-            device = worker_device(threads)
+            device, weights = worker_device(threads), work.weights.unpack()
             self._embed = load_embedder(
-                recipe, weights, device, trust_remote_code, expected_tiles=tiles
+                work.recipe, weights, device, work.trust_remote_code, expected_tiles=tiles
             )
         except Exception as failure:
             self._failure = f"A worker could not load the encoder. {reason_for(failure)}"
 
-    def __call__(self, batch: Batch, attempts: Path) -> Batch:
+    def __call__(self, batch: Batch) -> Batch:
         if not self._failure and "tiles" not in batch:
-            batch = _decode(batch, attempts)
+            batch = _decode(batch, self._attempts)
         error = self._failure or batch["error"][0]
-        if not error:
+        if not error and batch["chunk"][0] != NO_CHUNK:
             try:
                 features = self._embed(batch["tiles"][0])
-                stage = Stage(Path(batch["stage"][0]))
+                stage = _stage(batch["stage"][0])
                 stage.write_chunk(batch["chunk"][0], batch["readable"][0], features)
             except Exception as failure:
                 error = reason_for(failure)
-        return {key: batch[key] for key in ("stage", "chunk", "count")} | {"error": [error]}
+        kept = {key: value for key, value in batch.items() if key not in ("tiles", "readable")}
+        return kept | {"error": [error]}

@@ -9,10 +9,12 @@ import pandas as pd
 
 from pcmil.cluster.extract_job import update_store
 from pcmil.cluster.session import local_device, ray_session
+from pcmil.cluster.visibility import files_of, require_shared
 from pcmil.cohort.entry import Slide
 from pcmil.errors import IncompleteError, StoreError, listing, reason_for
 from pcmil.features.freshness import fresh_shards
 from pcmil.features.store import Store
+from pcmil.mil.model_files import RECORD_FILE
 from pcmil.reports.console import complain, progress, say, warn
 from pcmil.reports.maps.slide_map import MapSettings
 from pcmil.storage import exclusive
@@ -107,6 +109,11 @@ def _predict(
     predictor: Predictor, chosen: Chosen, requests: Sequence[Request], session: ExitStack
 ) -> Iterator[tuple[str, Row, str]]:
     if len(requests) > SLIDES_WITHOUT_RAY:
+        shards = [each.store.shard_path(each.slide.slide_id) for each in requests]
+        drawn = files_of([each.slide for each in requests]) if predictor.maps else []
+        models = [folder / RECORD_FILE for folder in chosen.folders]
+        for files in (models, shards, drawn):
+            require_shared(session, [predictor.folder.path], files)
         session.enter_context(ray_session())
         from pcmil.cluster.prediction import predict_on_ray
 

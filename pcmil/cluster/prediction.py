@@ -2,7 +2,6 @@
 
 import json
 import pickle
-import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from pcmil.cluster.extraction import Batch, configure_data, cpu_actors, rows_of
 from pcmil.cluster.session import nodes, worker_device
 from pcmil.errors import reason_for
 from pcmil.features.attempts import attempt
+from pcmil.storage import remove_tree
 from pcmil.workflows.prediction import Predictor, Request
 from pcmil.workflows.prediction_folder import Row
 
@@ -25,7 +25,7 @@ def predict_on_ray(
     """On CPUs even where there are GPUs, since drawing a slide takes longer than scoring it."""
     configure_data()
     attempts = predictor.folder.path / ".attempts"
-    shutil.rmtree(attempts, ignore_errors=True)
+    remove_tree(attempts)
     attempts.mkdir()
     largest = max(request.info.tiles * request.info.recipe.width for request in requests)
     actors, threads = cpu_actors(nodes(), WORKER_GB + GB_A_MILLION_VALUES * largest / 1e6)
@@ -38,7 +38,7 @@ def predict_on_ray(
     )
     for row in rows_of(dataset):
         yield row["slide_id"], json.loads(row["row"]), row["error"]
-    shutil.rmtree(attempts)
+    remove_tree(attempts)
 
 
 class _PredictSlides:

@@ -1,7 +1,6 @@
 """Models in MLflow: fetching one, registering one, and serving it through `mlflow.pyfunc`."""
 
 import re
-import shutil
 import tempfile
 from contextlib import suppress
 from importlib.metadata import requires
@@ -13,7 +12,7 @@ import pandas as pd
 from pcmil.cluster.mlflow_setup import configure_mlflow, tracking_uri
 from pcmil.errors import PcmilError, StoreError, reason_for
 from pcmil.mil.model_files import RECORD_FILE, WEIGHTS_FILE
-from pcmil.storage import PathLike, sha256_of
+from pcmil.storage import PathLike, location, sha256_of
 
 _IN_MLFLOW = re.compile(r"(?:runs:/)?(?P<run>[0-9a-f]{32})(?:/best)?/?|models:/.+")
 
@@ -36,7 +35,7 @@ def fetch_model(name: str, into: Path) -> Path:
             return Path(client.download_artifacts(run_id, "best", str(into)))
         # MLflow holds the best model only. The others are in the run folder.
         folder = client.get_run(tags["mlflow.parentRunId"]).data.tags["pcmil.folder"]
-        return Path(folder, "trials", tags["pcmil.trial"])
+        return location(folder) / "trials" / tags["pcmil.trial"]
     except (mlflow.MlflowException, OSError) as error:
         raise StoreError(
             f"MLflow has no pcmil model at {name} ({reason_for(error)[:200]}). Check the name, "
@@ -52,7 +51,7 @@ def register_model(folder: Path, run_id: str, name: str) -> str:
         data, saved = Path(scratch, "model"), Path(scratch, "pyfunc")
         data.mkdir()
         for file in (WEIGHTS_FILE, RECORD_FILE):
-            shutil.copy(folder / file, data)
+            (data / file).write_bytes((folder / file).read_bytes())
         try:
             mlflow.pyfunc.save_model(
                 saved,

@@ -15,7 +15,7 @@ from filelock import FileLock
 from pcmil.cluster.mlflow_setup import configure_mlflow, experiment_name, tracking_uri
 from pcmil.errors import PcmilError, reason_for
 from pcmil.reports.console import warn
-from pcmil.storage import fingerprint
+from pcmil.storage import fingerprint, staged
 from pcmil.workflows import summary
 from pcmil.workflows.results import Results
 from pcmil.workflows.run_folder import (
@@ -135,13 +135,18 @@ class Mirror:
         client.set_tag(run, "encoder", self._encoder_of(results.winner)["encoder"])
         for path in sorted(self._folder.path.glob("*")):
             if path.name in ("run.json", *TABLES):
-                client.log_artifact(run, str(path))
-        client.log_artifacts(run, str(self._folder.best), "best")
+                self._log_file(run, path)
+        for path in self._folder.best.glob("*"):
+            self._log_file(run, path, "best")
         client.log_text(run, note, "table.md")
         client.set_tag(run, "mlflow.note.content", note[:MAX_NOTE_CHARACTERS])
         client.set_tag(run, "best", self._run.label(results.winner))
         client.set_terminated(run, "FINISHED" if results.is_whole else "FAILED")
         client.set_tag(run, "pcmil.state", state)
+
+    def _log_file(self, run: str, path: Path, within: str | None = None) -> None:
+        with staged([path], wait=False) as copy:
+            self._client.log_artifact(run, str(copy), within)
 
     def _encoder_of(self, trial: Trial) -> dict[str, str]:
         return {"encoder": self._run.encoders[trial.settings.features or ""]}

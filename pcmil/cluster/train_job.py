@@ -1,16 +1,16 @@
 """Run the trials that a run folder lacks, then write and mirror its results."""
 
-import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from functools import cached_property, partial
+from functools import partial
 
+from pcmil.cluster.node_banks import NodeBanks
 from pcmil.cluster.session import local_device, ray_session
 from pcmil.cluster.tracking import Mirror
 from pcmil.cohort.cohort import Cohort
 from pcmil.errors import IncompleteError
 from pcmil.reports.console import complain, progress, say, warn
-from pcmil.storage import exclusive
+from pcmil.storage import exclusive, remove_tree
 from pcmil.workflows.bag_counts import count_bags, describe_counts
 from pcmil.workflows.experiment import Experiment, Stores, prepare
 from pcmil.workflows.results import Results
@@ -18,10 +18,10 @@ from pcmil.workflows.run_folder import RunFolder, RunRecord, Trial
 from pcmil.workflows.search import Search
 from pcmil.workflows.splitting import in_fold
 from pcmil.workflows.sweep_file import Plan
-from pcmil.workflows.trial import Banks, Job, build_banks, run_trial
+from pcmil.workflows.trial import Job, build_banks, run_trial
 
 OnEnd = Callable[[Trial, str], None]  # with the reason, if it failed
-Runner = Callable[[Experiment, Banks, Iterator[Job], int | None, OnEnd], None]
+Runner = Callable[[Experiment, Stores, Iterator[Job], int | None, OnEnd], None]
 
 # A search learns only from trials that have ended, so it runs in at least this many waves.
 SEARCH_WAVES = 4
@@ -39,14 +39,14 @@ def complete_run(
         experiment = prepare(plan.trials[0].settings, cohort, stores, folder)
         run = _Run(experiment, cohort, stores, runner, track)
         try:
-            shutil.rmtree(folder.scratch, ignore_errors=True)
+            remove_tree(folder.scratch)
             if plan.search:
                 _search(run, plan)
             else:
                 run.begin(experiment.record(plan.trials))
             run.finish(run.record.trials if not plan.search else run.record.compared)
         finally:
-            shutil.rmtree(folder.scratch, ignore_errors=True)
+            remove_tree(folder.scratch)
         trials = run.record.trials
         if others := len({path.name for path in folder.trials.glob("*")} - {t.id for t in trials}):
             warn(f"{folder.trials} keeps {others} other trials, which these results leave out.")
@@ -66,8 +66,9 @@ def complete_run(
 
 
 def in_this_process(
-    experiment: Experiment, banks: Banks, jobs: Iterator[Job], at_once: int | None, on_end: OnEnd
+    experiment: Experiment, stores: Stores, jobs: Iterator[Job], at_once: int | None, on_end: OnEnd
 ) -> None:
+    banks = build_banks(experiment, stores)
     for job in jobs:
         with progress("Training", job.trial.settings.epochs, "epochs") as advance:
             for _ in run_trial(experiment, banks, job, local_device()):
@@ -77,10 +78,15 @@ def in_this_process(
 
 def on_ray_tune(session: ExitStack, gpus_per_trial: float) -> Runner:
     """Ray starts when it is first needed, and stays up until `session` closes."""
+    banks: NodeBanks | None = None
 
     def runner(
-        experiment: Experiment, banks: Banks, jobs: Iterator[Job], at_once: int | None, end: OnEnd
+        experiment: Experiment, stores: Stores, jobs: Iterator[Job], at_once: int | None, end: OnEnd
     ) -> None:
+        nonlocal banks
+        if not banks:
+            banks = NodeBanks(experiment.folder, stores)
+            banks.prepare(experiment, session)
         session.enter_context(ray_session())
         from pcmil.cluster.tuning import run_trials
 
@@ -132,7 +138,7 @@ class _Run:
         on_end: Callable[[Trial], None] | None = None,
     ) -> None:
         def started(job: Job) -> Job:
-            shutil.rmtree(self._folder.trials / job.trial.id, ignore_errors=True)
+            remove_tree(self._folder.trials / job.trial.id)
             self.failed.add(job.trial)  # until it is known to have been saved
             return job
 
@@ -149,11 +155,7 @@ class _Run:
 
         # The progress of a single trial is its epochs.
         with progress(title, 0 if self._runner is in_this_process else count, "trials") as advance:
-            self._runner(self.experiment, self._banks, map(started, jobs), at_once, ended)
-
-    @cached_property
-    def _banks(self) -> Banks:
-        return build_banks(self.experiment, self._stores)
+            self._runner(self.experiment, self._stores, map(started, jobs), at_once, ended)
 
 
 def _search(run: _Run, plan: Plan) -> None:

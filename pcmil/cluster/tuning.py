@@ -2,15 +2,19 @@
 
 import logging
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from ray import tune
 
+from pcmil.cluster.node_banks import NodeBanks
+from pcmil.cluster.parcels import Parcel
 from pcmil.cluster.session import nodes, worker_device
 from pcmil.errors import reason_for
 from pcmil.workflows.experiment import Experiment
 from pcmil.workflows.run_folder import Trial
-from pcmil.workflows.trial import Banks, Job, run_trial
+from pcmil.workflows.trial import Job, run_trial
 
 RETRIES_AFTER_A_LOST_WORKER = 2
 MOST_AT_ONCE = 200
@@ -18,7 +22,7 @@ MOST_AT_ONCE = 200
 
 def run_trials(
     experiment: Experiment,
-    banks: Banks,
+    banks: NodeBanks,
     jobs: Iterator[Job],
     at_once: int | None,
     gpus_per_trial: float,
@@ -38,7 +42,7 @@ def run_trials(
             {"cpu": 1, "gpu": gpus},
         ),
         tune_config=tune.TuneConfig(
-            search_alg=_Jobs(jobs, on_end),
+            search_alg=_Jobs(experiment, jobs, on_end),
             num_samples=-1,
             max_concurrent_trials=max(min(at_once, slots), 1) if at_once else MOST_AT_ONCE,
             reuse_actors=True,
@@ -54,17 +58,21 @@ def run_trials(
 
 
 class _Jobs(tune.search.Searcher):
-    def __init__(self, jobs: Iterator[Job], on_end: Callable[[Trial, str], None]) -> None:
+    def __init__(
+        self, experiment: Experiment, jobs: Iterator[Job], on_end: Callable[[Trial, str], None]
+    ) -> None:
         super().__init__()
         self._jobs, self._on_end = jobs, on_end
+        self._experiment, self._parcel_of = experiment, cache(Parcel.of)
         self._trials: dict[str, Trial] = {}
 
-    def suggest(self, trial_id: str) -> dict[str, Job] | str:
+    def suggest(self, trial_id: str) -> dict[str, Any] | str:
         job = next(self._jobs, None)
         if job is None:
             return self.FINISHED
         self._trials[trial_id] = job.trial
-        return {"job": job}
+        weights = self._experiment.pretrained(job.trial.settings)
+        return {"job": job, "weights": weights and self._parcel_of(weights)}
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
         failure = (
@@ -80,9 +88,10 @@ class _Jobs(tune.search.Searcher):
         raise NotImplementedError
 
 
-def _train(config: dict[str, Job], experiment: Experiment, banks: Banks) -> dict[str, Any]:
+def _train(config: dict[str, Any], experiment: Experiment, banks: NodeBanks) -> dict[str, Any]:
     try:
-        for _ in run_trial(experiment, banks, config["job"], worker_device(threads=1)):
+        job = replace(config["job"], pretrained=config["weights"] and config["weights"].unpack())
+        for _ in run_trial(experiment, banks.open(experiment), job, worker_device(threads=1)):
             pass
     except Exception as error:  # it would fail in the same way again, so it is not retried
         return {"failure": reason_for(error)}

@@ -12,7 +12,7 @@ from pcmil.cohort.source_reader import read_source
 from pcmil.cohort.splits import split_problems
 from pcmil.errors import CohortError
 from pcmil.settings import Settings, read_yaml
-from pcmil.storage import PathLike, local_path
+from pcmil.storage import PathLike, joined, location
 
 MAX_FILES = 100
 
@@ -52,7 +52,7 @@ def read_leniently(path: Cohort | PathLike) -> tuple[list[Slide], list[Problem]]
     slides: list[Slide] = []
     problems: list[Problem] = []
     # A cohort file that is a link keeps its own folder as the root of its paths.
-    for source, root in _sources(local_path(path, follow_link=False)):
+    for source, root in _sources(location(path, follow_link=False)):
         try:
             slides += read_source(source, root, problems)
         except CohortError as error:
@@ -76,6 +76,8 @@ def _sources(first: Path) -> Iterator[tuple[Source, Path]]:
         if not (described.sources or described.include):
             raise CohortError(f"{file} lists no `sources`. Add one.")
         yield from ((source, file.parent) for source in described.sources)
-        files += [local_path(file.parent / name, follow_link=False) for name in described.include]
+        files += [
+            location(joined(file.parent, name), follow_link=False) for name in described.include
+        ]
         if len(files) > MAX_FILES or len(set(files)) < len(files):
             raise CohortError(f"{file}: `include` each file once, and at most {MAX_FILES} in all.")

@@ -7,13 +7,14 @@ from pathlib import Path
 from pcmil.cohort.source import Field, PatientTable
 from pcmil.cohort.tables import read_table, word
 from pcmil.errors import CohortError
+from pcmil.storage import joined
 
 
 class Patients:
     def __init__(
         self, described: PatientTable, root: Path, usual_names: Mapping[Field, Sequence[str]]
     ) -> None:
-        self.path = root / described.table
+        self.path = joined(root, described.table)
         keys = [word(described.key)] if described.key else usual_names["patient_id"]
         table = read_table(self.path, keys, described.sheet)
         key = next(name for name in keys if name in table.columns)

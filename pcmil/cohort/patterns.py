@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pcmil.cohort.tables import word
 from pcmil.errors import CohortError, listing
+from pcmil.storage import is_remote, joined, remote_names
 
 SLIDE_EXTENSIONS = (
     *("ome.tiff", "ome.tif", "svs", "tif", "tiff", "btf", "ndpi", "mrxs", "scn", "bif", "czi"),
@@ -81,11 +82,15 @@ class FilePattern:
             glob.escape(t) if i % 2 == 0 else t if t == "**/" else "*" for i, t in enumerate(tokens)
         ]
         search = re.sub(r"\*\*+(?!/)|(?<=[^/])\*\*+", "*", "".join(parts) + "*")
-        for name in sorted(set(glob.iglob(search, root_dir=self._root, recursive=True))):  # noqa: PTH207
+        names = remote_names(self._root, tokens[0], deep="/" in "".join(tokens[1:]))
+        if names is None:
+            root = None if is_remote(self._root) else self._root  # the pattern is then absolute
+            names = glob.glob(search, root_dir=root, recursive=True)  # noqa: PTH207
+        for name in sorted(set(names)):
             bare = without_extension(name)
             if bare != name and name.lower().endswith(extension):
                 for captured in _readings(tokens, bare):
-                    yield self._root / name, captured
+                    yield joined(self._root, name), captured
 
 
 def _folded(key: tuple[str, ...]) -> tuple[str, ...]:

@@ -22,7 +22,8 @@ from pcmil.cohort.problems import Problem
 from pcmil.cohort.source import Conditions, Field, Source
 from pcmil.cohort.split_files import read_split_file
 from pcmil.cohort.tables import Table, read_table, word
-from pcmil.errors import CohortError, listing
+from pcmil.errors import CohortError, StorageError, listing
+from pcmil.storage import joined
 
 Row = dict[str, str]
 
@@ -88,7 +89,7 @@ class _SourceReader:
     def __init__(self, source: Source, root: Path) -> None:
         self._source, self._root = source, root
         self._labels, self._classes = _inverted(source.labels), _inverted(source.classes)
-        self._splits = read_split_file(root / source.splits) if source.splits else None
+        self._splits = read_split_file(joined(root, source.splits)) if source.splits else None
         self._table = self._read_table() if source.table else self._list_slides()
         self._patients = source.patients and Patients(source.patients, root, COLUMN_NAMES)
         self._columns = self._map_columns()
@@ -175,7 +176,7 @@ class _SourceReader:
         source = self._source
         key = source.columns.get("slide_id")
         keys = [key] if key else placeholders(source.values.get("slide_id", ""))
-        path = self._root / str(source.table)
+        path = joined(self._root, str(source.table))
         return read_table(path, keys or COLUMN_NAMES["slide_id"], source.sheet, source.header)
 
     def _list_slides(self) -> Table:
@@ -185,7 +186,7 @@ class _SourceReader:
             for path, parts in _images(FilePattern(self._root, pattern).find({}))
         ]
         columns = list(dict.fromkeys(["slide_id", "path", *placeholders(pattern)]))
-        return Table(self._root / pattern, columns, rows)
+        return Table(joined(self._root, pattern), columns, rows)
 
     def _map_columns(self) -> dict[Field, str]:
         source = self._source
@@ -220,10 +221,11 @@ class _SourceReader:
 
     def _named_file(self, cells: Row, field: Field) -> Path | None:
         cell = unless_blank(self.cell(cells, field))
-        if cell and "://" in cell:
-            raise CohortError(f"{cell[:200]} is a URI. Give a path on a local or mounted disk.")
         folder = self._table.path.parent if self._source.table else self._root
-        return folder / cell.replace("\\", "/") if cell else None
+        try:
+            return joined(folder, cell.replace("\\", "/")) if cell else None
+        except StorageError as error:
+            raise CohortError(f"`{field}`: {error}") from None
 
     def _slide_path(self, cells: Row) -> Path | None:
         files = self._patterns.get("slides")
@@ -231,7 +233,7 @@ class _SourceReader:
             return self._named_file(cells, "path")
         # A slide that is not there keeps the path at which it was expected, for the message.
         found = files.only_one(_images(files.find(cells)))
-        return found or self._root / fill(files.pattern, cells)
+        return found or joined(self._root, fill(files.pattern, cells))
 
     def _annotations(self, cells: Row) -> tuple[AnnotationFile, ...]:
         files = self._patterns.get("annotations")

@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 import python_calamine
 
 from pcmil.errors import CohortError, listing
+from pcmil.storage import readable
 
 MAX_BYTES = 256 << 20
 MAX_ROWS = 2_000_000
@@ -81,10 +82,10 @@ def _delimited(path: Path) -> dict[str, Callable[[], Cells]]:
 
 
 def _sheets(path: Path, only: str | None) -> dict[str, Callable[[], Cells]]:
-    if zipfile.is_zipfile(path):
-        with zipfile.ZipFile(path) as archive:
+    if zipfile.is_zipfile(readable(path)):
+        with zipfile.ZipFile(readable(path)) as archive:
             _require_size(path, sum(member.file_size for member in archive.infolist()))
-    book = python_calamine.CalamineWorkbook.from_path(path)
+    book = python_calamine.CalamineWorkbook.from_object(readable(path))
     names = [name for name in book.sheet_names if only is None or word(name) == word(only)]
     if not names:
         raise CohortError(f"{path} has no sheet {only!r}. It has {listing(book.sheet_names)}.")
@@ -104,7 +105,7 @@ def _sheets(path: Path, only: str | None) -> dict[str, Callable[[], Cells]]:
 
 
 def _parquet_cells(path: Path) -> Cells:
-    with pq.ParquetFile(path) as file:
+    with pq.ParquetFile(readable(path)) as file:
         groups = map(file.metadata.row_group, range(file.num_row_groups))
         _require_size(path, sum(group.total_byte_size for group in groups))
         yield file.schema_arrow.names

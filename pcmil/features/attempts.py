@@ -14,15 +14,15 @@ MAX_CRASHES = 3
 def attempt(folder: Path, slide: str, step: object) -> Iterator[None]:
     """Leave a tally in `folder` that only a crash fails to clear. Empty it before each run."""
     tally, verdict = folder / fingerprint(slide, str(step)), folder / fingerprint(slide)
-    if tally.exists() and tally.stat().st_size >= MAX_CRASHES:
-        verdict.touch()
-    if verdict.exists():
+    crashes = tally.stat().st_size if tally.is_file() else 0
+    if crashes >= MAX_CRASHES:
+        verdict.write_bytes(b"")
+    if verdict.is_file():
         raise SlideError(
             f"Reading it ended its process {MAX_CRASHES} times: the file may be damaged, or memory "
             "too short. Copy it again, or export it as a tiled TIFF."
         )
-    with tally.open("ab") as file:
-        file.write(b".")
+    tally.write_bytes(b"." * (crashes + 1))
     try:
         yield
     finally:

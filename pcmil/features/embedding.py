@@ -19,7 +19,7 @@ from pcmil.features.remote_code import require_trust
 from pcmil.features.vit_blocks import speed_up_blocks
 from pcmil.features.weights import encoder_of, weights_of
 from pcmil.grid import TILE_PX
-from pcmil.storage import PathLike, local_path
+from pcmil.storage import PathLike, location
 
 # On a CPU a small batch stays in the cache.
 BATCH_TILES = {"cpu": 8, "cuda": 128}
@@ -44,7 +44,7 @@ def load_embedder(
     """
     encoder = encoder_of(recipe)
     require_trust(encoder, trust_remote_code)  # before anything is downloaded
-    path = weights_of(recipe, local_path(weights, follow_link=False) if weights else None)
+    path = weights_of(recipe, location(weights, follow_link=False) if weights else None)
     network = load_network(encoder, path, trust_remote_code)
     embedder = Embedder(encoder, network, recipe.input_px or encoder.input_px, device)
     if device != "cpu" and expected_tiles * encoder.million_parameters >= WORK_WORTH_COMPILING:

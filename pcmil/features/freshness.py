@@ -9,18 +9,21 @@ from pcmil.errors import StoreError
 from pcmil.features.shard import ShardInfo
 from pcmil.features.store import Store
 from pcmil.slides.slide import slide_files
-from pcmil.storage import remembered, sha256_of
+from pcmil.storage import is_remote, listings, remembered, sha256_of
 
 
-def content_hash(path: Path, store: Store) -> str:
-    """Of the whole file, so a copied slide is still fresh and a repaired one is not."""
+def content_hash(path: Path, store: Store, copy: Path | None = None) -> str:
+    """Of the whole file, so a copied slide is still fresh and a repaired one is not.
+
+    `copy` is read in place of a remote file.
+    """
     files = slide_files(path)
-    return remembered(store.notes, files, lambda: sha256_of(files))
+    return remembered(store.notes, files, lambda: sha256_of(slide_files(copy) if copy else files))
 
 
 def fresh_shards(slides: Sequence[Slide], store: Store) -> dict[str, ShardInfo]:
     """The slides whose shards are whole and up to date, by id."""
-    with ThreadPoolExecutor(4) as threads:
+    with listings(), ThreadPoolExecutor(16 if is_remote(store.path) else 4) as threads:
         infos = threads.map(lambda slide: _fresh_info(slide, store), slides)
         return {info.slide.slide_id: info for info in infos if info}
 
@@ -38,7 +41,7 @@ def _fresh_info(slide: Slide, store: Store) -> ShardInfo | None:
         inputs = ((slide.path, source.sha256), (slide.tissue_mask, source.tissue_mask_sha256))
         # Features outlive their slides, which are often archived once they are embedded.
         changed = any(
-            path and path.exists() and content_hash(path, store) != h for path, h in inputs
+            path and path.is_file() and content_hash(path, store) != h for path, h in inputs
         )
         return None if changed else info
     except (StoreError, OSError):

@@ -13,7 +13,7 @@ from pcmil.errors import StoreError
 from pcmil.features.recipe import Recipe
 from pcmil.grid import Box, Frame, Lattice, reading_order
 from pcmil.settings import Settings
-from pcmil.storage import require_format, writing
+from pcmil.storage import readable, require_format, writing
 
 FORMAT = 1
 ROW_GROUP_TILES = 4096
@@ -119,14 +119,14 @@ def write_shard(path: Path, shard: Shard) -> None:
 
 def is_shard(path: Path) -> bool:
     try:
-        return _METADATA_KEY in (pq.read_schema(path).metadata or {})
+        return _METADATA_KEY in (pq.read_schema(readable(path)).metadata or {})
     except (OSError, ValueError):
         return False
 
 
 def read_info(path: Path) -> ShardInfo:
     try:
-        record = json.loads((pq.read_schema(path).metadata or {})[_METADATA_KEY])
+        record = json.loads((pq.read_schema(readable(path)).metadata or {})[_METADATA_KEY])
         require_format(path, record["format"], FORMAT)
         return ShardInfo.model_validate(record)
     except (OSError, KeyError, ValueError) as error:
@@ -154,7 +154,7 @@ def verify_shard(path: Path) -> ShardInfo:
 
 def _read_columns(path: Path, columns: list[str]) -> pa.Table:
     try:
-        with pq.ParquetFile(path, page_checksum_verification=True) as file:
+        with pq.ParquetFile(readable(path), page_checksum_verification=True) as file:
             return file.read(columns)
     except (OSError, KeyError, ValueError) as error:
         raise _damaged(path, error) from error

@@ -4,15 +4,17 @@ Each step leaves a whole file, so a killed run loses only the chunks in flight. 
 chunks, so a resumed run embeds the very same batches.
 """
 
+import io
 import math
-import shutil
 import zipfile
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
+from pydantic import BeforeValidator
 
 from pcmil.errors import SlideError
 from pcmil.features.recipe import Recipe
@@ -20,7 +22,7 @@ from pcmil.features.shard import Shard, ShardInfo, SlideSource, content_sha256
 from pcmil.features.store import Store
 from pcmil.grid import Lattice
 from pcmil.settings import Settings
-from pcmil.storage import fingerprint, write_bytes, writing
+from pcmil.storage import fingerprint, remove_tree, write_bytes, writing
 
 MAX_UNREADABLE_SHARE = 0.05
 # One damaged stored tile can touch four of ours, which is over that share of a small core.
@@ -28,7 +30,7 @@ ALWAYS_TOLERATED_TILES = 4
 
 
 class Plan(Settings):
-    slide_path: Path
+    slide_path: Annotated[str, BeforeValidator(str)]  # it may be a URI
     slide: SlideSource
     recipe: Recipe
     tiles: int
@@ -55,7 +57,7 @@ def clear_stages(store: Store, slide_ids: Iterable[str]) -> None:
     done = set(map(fingerprint, slide_ids))
     for folder in staging_folder(store).glob("*"):
         if folder.name.partition("-")[0] in done:
-            shutil.rmtree(folder, ignore_errors=True)
+            remove_tree(folder)
     with suppress(OSError):
         staging_folder(store).rmdir()
 
@@ -80,7 +82,7 @@ class Stage:
         return Plan.model_validate_json((self.folder / "plan.json").read_bytes())
 
     def corners(self) -> np.ndarray:
-        return np.load(self.folder / "corners.npy")
+        return np.load(io.BytesIO((self.folder / "corners.npy").read_bytes()))
 
     def missing_chunks(self) -> list[int]:
         present = {path.name for path in self.folder.iterdir()}
@@ -109,14 +111,14 @@ class Stage:
         return shard.info
 
     def discard(self) -> None:
-        shutil.rmtree(self.folder)
+        remove_tree(self.folder)
 
     def _gather(self, plan: Plan) -> tuple[np.ndarray, np.ndarray]:
         readable, features = [np.empty(0, bool)], [np.empty((0, plan.recipe.width), np.float16)]
         for chunk in plan.chunks:
             path = self.folder / f"{chunk}.npz"
             try:
-                with np.load(path) as arrays:
+                with np.load(io.BytesIO(path.read_bytes())) as arrays:
                     readable.append(arrays["readable"])
                     features.append(arrays["features"])
                 if (len(readable[-1]), readable[-1].sum()) != (

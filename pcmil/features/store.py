@@ -11,7 +11,7 @@ from pcmil.features.shard import Shard, ShardInfo, read_info, read_shard, verify
 from pcmil.storage import (
     PathLike,
     file_name,
-    local_path,
+    location,
     read_versioned,
     remembered,
     write_json,
@@ -22,7 +22,7 @@ FORMAT = 1
 
 class Store:
     def __init__(self, path: "PathLike | Store") -> None:
-        self.path: Path = path.path if isinstance(path, Store) else local_path(path)
+        self.path: Path = path.path if isinstance(path, Store) else location(path)
         self.notes = self.path / ".checked"
         self._record_path = self.path / "store.json"
 
@@ -52,7 +52,7 @@ class Store:
         if not self._record_path.exists():
             return None
         path = read_versioned(self._record_path, FORMAT)["weights_path"]
-        return Path(path) if path else None
+        return location(path, follow_link=False) if path else None
 
     @property
     def slide_ids(self) -> list[str]:
@@ -67,7 +67,7 @@ class Store:
     def info(self, slide_id: str) -> ShardInfo:
         """A shard's metadata, once the shard is known to be whole and of this store's recipe."""
         path = self.shard_path(slide_id)
-        if not path.exists():
+        if not path.is_file():
             raise StoreError(f"{self.path} has no features of {slide_id}. Run `pcmil extract`.")
         info = read_info(path)
         if info.slide.slide_id != slide_id:

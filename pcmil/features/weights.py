@@ -9,9 +9,10 @@ from pcmil.features.encoder import Encoder
 from pcmil.features.encoders import encoder_named
 from pcmil.features.hub import hub_file
 from pcmil.features.recipe import Recipe
-from pcmil.storage import sha256_of, stamp
+from pcmil.storage import is_remote, kept, sha256_of, stamp
 
 _INDEX = ".index.json"  # lists the parts of weights that come in several files
+_SETTINGS_FILES = ("config.json", "preprocessor_config.json")
 _USUAL_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
@@ -44,7 +45,7 @@ def find_weights(encoder: Encoder | str, given: Path | None = None) -> Path:
     if place := given or local_folder(repository):
         for path in (place, *(place / name for name in names)):
             if path.is_file():
-                return path
+                return on_this_machine(path)
         raise EncoderError(
             f"There are no weights at {place}. Give --weights the path of {encoder}'s {wanted}."
         )
@@ -64,7 +65,17 @@ def local_folder(repository: str) -> Path | None:
 def settings_beside(given: Path | None, name: str = "config.json") -> Path | None:
     """A file in the user's weights folder, or next to their weights file."""
     path = given and (given if given.is_dir() else given.parent) / name
-    return path if path and path.is_file() else None
+    return on_this_machine(path) if path and path.is_file() else None
+
+
+def on_this_machine(file: Path) -> Path:
+    return kept(bundle_of(file)) if is_remote(file) else file
+
+
+def bundle_of(file: Path) -> list[Path]:
+    """A file of a model, and those beside it that loading it may read."""
+    beside = [*map(file.with_name, _SETTINGS_FILES), *sorted(file.parent.glob("*.py"))]
+    return [path for path in dict.fromkeys([file, *parts_of(file), *beside]) if path.is_file()]
 
 
 def parts_of(weights: Path) -> list[Path]:

@@ -1,5 +1,6 @@
 """From a cohort and its store to labelled bags in every context."""
 
+import io
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -170,8 +171,8 @@ def coverage_of(
     if cache and is_mask(files[0].path):
         inputs = (repr(files), dict(slide.classes), info.model_dump(), graded)
         saved = cache / f"{fingerprint(inputs, stamp([file.path for file in files]))}.npy"
-        if saved.exists():
-            return np.load(saved)
+        if saved.is_file():
+            return np.load(io.BytesIO(saved.read_bytes()))
     annotations = read_annotations(files, slide.classes, info.slide.frame)
     coverage = tile_coverage(annotations, files[0].path, corners, info.lattice.pitch, graded)
     if saved:

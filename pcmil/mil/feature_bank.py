@@ -30,7 +30,8 @@ class FeatureBank:
         if size > shutil.disk_usage(path.parent).free:
             raise StoreError(
                 f"Training needs {size / 1e9:,.1f} GB of scratch space in {path.parent}. Free "
-                "some, or give a run folder on a larger disk."
+                "some, or put that folder on a larger disk: it is in the run folder, or with S3 "
+                "or a cluster in PCMIL_SCRATCH."
             )
         with writing(path, durable=False) as file:
             for slide_id in slide_ids:

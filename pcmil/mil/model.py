@@ -33,7 +33,7 @@ from pcmil.mil.settings import TrainSettings
 from pcmil.mil.tasks.base import Task
 from pcmil.storage import (
     PathLike,
-    local_path,
+    location,
     sha256_of,
     write_bytes,
     write_json,
@@ -63,7 +63,7 @@ class Model:
         return f"Model({settings.backbone} on {self.recipe.encoder}, alpha={settings.alpha})"
 
     def save(self, folder: PathLike) -> None:
-        folder = local_path(folder)
+        folder = location(folder)
         tensors = {name: tensor.cpu() for name, tensor in self.network.state_dict().items()}
         write_bytes(folder / WEIGHTS_FILE, safetensors.torch.save(tensors))
         record = {
@@ -82,7 +82,7 @@ class Model:
     @classmethod
     def load(cls, folder: PathLike) -> "Model":
         """From a model's folder, or from a run folder's `best/`."""
-        folder = local_path(folder)
+        folder = location(folder)
         folder = folder / "best" if (folder / "best").is_dir() else folder
         record = read_model_record(folder)
         settings = TrainSettings.parse(record["settings"], str(folder / RECORD_FILE))

@@ -1,6 +1,7 @@
 """Open a slide file and choose how to read it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,8 +16,10 @@ from pcmil.slides.level import Level, coarsest_within
 from pcmil.slides.openslide_level import OpenSlideLevel
 from pcmil.slides.resolution import stated_mpp
 from pcmil.slides.tiff_pages import opened_tiff, unreadable
+from pcmil.storage import is_remote, staged
 
 MAX_SIDE_MM = 200
+_OF_UNLISTED_FILES = (".dcm", ".vms", ".vmu")
 
 
 @dataclass(frozen=True)
@@ -36,8 +39,7 @@ class SlideImage:
 
 def open_slide(path: Path, mpp: float | None = None, *, fast: bool = True) -> SlideImage:
     """`mpp` overrides what the file says. With `fast` off, the JPEG fast path is not taken."""
-    if not path.is_file():
-        raise SlideError(f"{path} does not exist. Correct its `path` in the cohort.")
+    _require_file(path)
     if _suits_openslide(path):
         try:
             slide = _with_openslide(path, mpp, fast)
@@ -60,6 +62,27 @@ def slide_files(path: Path) -> list[Path]:
     """The files that hold a slide's pixels. MIRAX keeps them in a folder beside its index."""
     parts = path.with_suffix("").glob("*") if path.suffix.lower() == ".mrxs" else ()
     return [path, *sorted(part for part in parts if part.is_file())]
+
+
+@contextmanager
+def slide_on_disk(path: Path | None) -> Iterator[Path | None]:
+    """A remote slide's local copy, which is kept for as long as this lasts. Others need none."""
+    if not (path and is_remote(path)):
+        yield path
+        return
+    if path.suffix.lower() in _OF_UNLISTED_FILES:
+        raise SlideError(
+            f"{path} is one of a slide's several files, and pcmil cannot tell which others to "
+            "fetch. Put the slide on a shared disk, or convert it to a tiled TIFF."
+        )
+    _require_file(path)
+    with staged(slide_files(path)) as copy:
+        yield copy
+
+
+def _require_file(path: Path) -> None:
+    if not path.is_file():
+        raise SlideError(f"{path} does not exist. Correct its `path` in the cohort.")
 
 
 def _suits_openslide(path: Path) -> bool:

@@ -17,7 +17,7 @@ from pcmil.mil.bags import SlideBags, make_bags, read_tiles, require_shards, wit
 from pcmil.mil.sampling import TrainingBags
 from pcmil.mil.settings import TrainSettings
 from pcmil.mil.tasks.registry import TASKS, AnyTask
-from pcmil.storage import fingerprint, sha256_of
+from pcmil.storage import fingerprint, location, sha256_of
 from pcmil.workflows.run_folder import RunFolder, RunRecord, Stage, Trial
 from pcmil.workflows.splitting import Folds, fold_problems, in_fold, locked_patients, plan_folds
 from pcmil.workflows.sweep_file import PlannedTrial
@@ -55,7 +55,7 @@ class Experiment:
         from pcmil.mil.backbones.feather import find_feather
 
         recipe, given = self.features[settings.features].recipe, settings.backbone_weights
-        return find_feather(recipe.encoder, recipe.width, Path(given) if given else None)
+        return find_feather(recipe.encoder, recipe.width, location(given) if given else None)
 
     def identify(
         self,

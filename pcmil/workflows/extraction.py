@@ -1,7 +1,7 @@
 """The steps from a slide to its shard. `cluster/extraction.py` spreads them over Ray."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -62,17 +62,23 @@ def choose_tiles(slide: Slide, tile_um: float, min_tissue: float) -> Tiling:
     return Tiling(image, lattice, lattice.corners(cells), overview, tissue)
 
 
-def plan_slide(slide: Slide, store: Store, recipe: Recipe, chunk_tiles: int) -> Stage:
-    tiling = choose_tiles(slide, recipe.tile_um, recipe.min_tissue or 0)
+def plan_slide(
+    slide: Slide, store: Store, recipe: Recipe, chunk_tiles: int, copy: Path | None = None
+) -> Stage:
+    """A remote slide is read from `copy`, which `slide_on_disk` gives."""
+    here = replace(slide, path=copy or slide.path)
+    # First, so that the hash is noted under the version of the slide that was fetched.
+    sha256 = content_hash(slide.path, store, copy) if slide.path and slide.path.is_file() else ""
+    tiling = choose_tiles(here, recipe.tile_um, recipe.min_tissue or 0)
     source = SlideSource(
         slide_id=slide.slide_id,
-        sha256=content_hash(tiling.image.path, store),
+        sha256=sha256,
         mpp_given=slide.mpp is not None,
         tissue_mask_sha256=content_hash(slide.tissue_mask, store) if slide.tissue_mask else None,
         **asdict(tiling.image.frame),
     )
     plan = Plan(
-        slide_path=tiling.image.path,
+        slide_path=str(slide.path),
         slide=source,
         recipe=recipe,
         tiles=len(tiling.corners),
@@ -85,9 +91,9 @@ def plan_slide(slide: Slide, store: Store, recipe: Recipe, chunk_tiles: int) -> 
 class ChunkReader:
     """Reads the chunks of one slide, from one thread."""
 
-    def __init__(self, stage: Stage) -> None:
+    def __init__(self, stage: Stage, copy: Path | None = None) -> None:
         self.stage, self._plan, self._corners = stage, stage.plan(), stage.corners()
-        image = open_slide(self._plan.slide_path, self._plan.slide.mpp)
+        image = open_slide(copy or Path(self._plan.slide_path), self._plan.slide.mpp)
         self._level = image.level_for(self._plan.recipe.mpp / image.mpp)
 
     def read(self, chunk: int) -> tuple[np.ndarray, np.ndarray]:

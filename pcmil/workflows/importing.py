@@ -18,7 +18,7 @@ from pcmil.features.shard import Shard, SlideSource
 from pcmil.features.store import Store
 from pcmil.grid import Frame
 from pcmil.reports.console import progress, say, warn
-from pcmil.slides.slide import open_slide
+from pcmil.slides.slide import open_slide, slide_on_disk
 from pcmil.storage import exclusive, file_name
 
 NOTABLE_SIZE_ERROR = 0.15
@@ -114,7 +114,8 @@ def _find(
 def _frame(slide: Slide) -> Frame:
     if slide.path and slide.path.exists():
         try:
-            return open_slide(slide.path, slide.mpp).frame
+            with slide_on_disk(slide.path) as copy:
+                return open_slide(copy or slide.path, slide.mpp).frame
         except SlideError:
             if not slide.mpp:  # with it, the features can be placed without the slide
                 raise

@@ -17,6 +17,7 @@ from pcmil.errors import PcmilError, SlideError, reason_for
 from pcmil.features.recipe import MIN_TISSUE
 from pcmil.grid import PAPER_TILE_UM, TILE_MPP, Frame, reading_order
 from pcmil.mil.bags import SlideTiles
+from pcmil.slides.slide import slide_on_disk
 from pcmil.workflows.extraction import choose_tiles, open_cohort_slide
 from pcmil.workflows.findings import SlideFacts
 
@@ -32,7 +33,10 @@ def inspect_slide(slide: Slide, open_slide: bool, graded: bool = False) -> Inspe
     found, frame = Inspection(SlideFacts(slide, slide.mpp)), Frame(slide.mpp or TILE_MPP)
     if open_slide:
         try:
-            tiling = choose_tiles(slide, PAPER_TILE_UM, MIN_TISSUE)
+            with slide_on_disk(slide.path) as copy:
+                here = replace(slide, path=copy)
+                tiling = choose_tiles(here, PAPER_TILE_UM, MIN_TISSUE)
+                stated = slide.mpp and _stated_mpp(here)
         except Exception as error:  # whatever it was, the other slides are still to be checked
             found.problems.append(Problem(slide.slide_id, reason_for(error)))
         else:
@@ -42,7 +46,7 @@ def inspect_slide(slide: Slide, open_slide: bool, graded: bool = False) -> Inspe
             if not len(corners):
                 message = "No tissue was found, or too little for a tile. It will be left out."
                 found.problems.append(Problem(slide.slide_id, message, "warning"))
-            if slide.mpp and (stated := _stated_mpp(slide)) and abs(slide.mpp / stated - 1) > 0.1:
+            if slide.mpp and stated and abs(slide.mpp / stated - 1) > 0.1:
                 message = f"The cohort's `mpp` is {slide.mpp:g}, but the slide says {stated:.3g}."
                 found.problems.append(Problem(slide.slide_id, message, "warning"))
             if tiling.overview.unreadable.any():

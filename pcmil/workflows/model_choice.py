@@ -10,7 +10,7 @@ from pcmil.errors import StoreError
 from pcmil.features.recipe import Recipe
 from pcmil.mil.model_files import calibration_of, marks_of, read_model_record, task_of
 from pcmil.mil.tasks.base import Task
-from pcmil.storage import fingerprint
+from pcmil.storage import fingerprint, location
 from pcmil.workflows.results import Results
 from pcmil.workflows.run_folder import RunFolder
 
@@ -50,7 +50,8 @@ class Chosen:
     def encoder_weights(self) -> Path | None:
         """The local file that made the training features, if it is still there."""
         path = self.records[0]["encoder_weights"]
-        return Path(path) if path and Path(path).exists() else None
+        found = location(path, follow_link=False) if path else None
+        return found if found and found.exists() else None
 
     @property
     def caption(self) -> str:

@@ -14,7 +14,7 @@ from pcmil.features.store import Store
 from pcmil.grid import REGION_UM
 from pcmil.reports.maps.slide_map import MapSettings, RegionScores, SlideMap
 from pcmil.reports.spreadsheets import write_csv
-from pcmil.slides.slide import open_slide
+from pcmil.slides.slide import SlideImage, open_slide, slide_on_disk
 from pcmil.storage import fingerprint, stamp, writing
 from pcmil.workflows.prediction_folder import PredictionFolder, Row, decision_text
 
@@ -95,9 +95,13 @@ def slide_map(shard: Shard, prediction: "SlidePrediction", caption: str) -> Slid
 
 def backdrop_of(slide: Slide, drawn: SlideMap) -> "Backdrop":
     """With the slide's pixels and outlines, where it has them. Masks are not drawn."""
+    with slide_on_disk(slide.path if slide.path and slide.path.exists() else None) as path:
+        return _backdrop(slide, drawn, open_slide(path, drawn.frame.mpp) if path else None)
+
+
+def _backdrop(slide: Slide, drawn: SlideMap, image: SlideImage | None) -> "Backdrop":
     from pcmil.reports.maps.backdrop import make_backdrop
 
-    image = open_slide(slide.path, drawn.frame.mpp) if slide.path and slide.path.exists() else None
     if not slide.annotations or is_mask(slide.annotations[0].path):
         return make_backdrop(drawn, image)
     outlines = read_annotations(slide.annotations, slide.classes, drawn.frame)

@@ -45,7 +45,7 @@ class PredictionFolder:
                 foreign += self.files(slide.slide_id)
             else:
                 foreign += [path for path in self.files(slide.slide_id) if path in inputs]
-        for path in filter(Path.exists, foreign):
+        for path in (path for path in foreign if path.exists()):
             raise StoreError(f"{path} would be written over. Choose another folder for --out.")
         self._records.mkdir(parents=True, exist_ok=True)
 
@@ -53,7 +53,7 @@ class PredictionFolder:
         with suppress(StoreError, OSError):
             record = read_versioned(self._record_path(slide_id), FORMAT)
             if record["made_from"] == made_from and all(
-                map(Path.exists, self.files(slide_id, maps))
+                path.exists() for path in self.files(slide_id, maps)
             ):
                 return record["row"]
         return None

@@ -13,7 +13,7 @@ from pcmil.features.freshness import fresh_shards
 from pcmil.features.shard import ShardInfo, is_shard, read_info
 from pcmil.features.store import Store
 from pcmil.reports.console import warn
-from pcmil.storage import PathLike, local_path
+from pcmil.storage import PathLike, listings, location
 
 Input = PathLike | Cohort | Store
 
@@ -45,7 +45,7 @@ def read_inputs(
         if isinstance(each, Cohort):
             slides += each
             continue
-        path = each.path if isinstance(each, Store) else local_path(each, follow_link=False)
+        path = each.path if isinstance(each, Store) else location(each, follow_link=False)
         if not path.exists():
             raise CohortError(f"{path} does not exist. Give slides, a folder, a cohort or a store.")
         if path.is_dir() and Store(path).exists:
@@ -77,6 +77,7 @@ def _is_slide(path: Path) -> bool:
     return path.suffix.lower().removeprefix(".") in SLIDE_EXTENSIONS
 
 
+@listings()
 def _slides_in(folder: Path, out: Path) -> list[Path]:
     files = [
         path

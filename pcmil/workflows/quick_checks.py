@@ -8,11 +8,13 @@ from pcmil.cohort.entry import Slide
 from pcmil.cohort.problems import Problem
 from pcmil.errors import CohortError
 from pcmil.grid import TILE_MPP, Frame
+from pcmil.storage import listings
 
 if TYPE_CHECKING:
     from pcmil.mil.settings import TrainSettings
 
 
+@listings()
 def training_problems(
     slides: Sequence[Slide], settings: "TrainSettings | None" = None
 ) -> list[Problem]:

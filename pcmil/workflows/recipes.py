@@ -16,7 +16,7 @@ from pcmil.features.weights import (
     weights_sha256,
 )
 from pcmil.settings import Settings
-from pcmil.storage import local_path
+from pcmil.storage import local_path, location
 
 
 class ExtractOptions(Settings):
@@ -42,7 +42,7 @@ def resolve_recipe(
             )
         return store.recipe, None
     name = _spelled(options.encoder) if options.encoder else values.get("encoder", DEFAULT_ENCODER)
-    weights = local_path(options.weights, follow_link=False) if options.weights else None
+    weights = location(options.weights, follow_link=False) if options.weights else None
     if name != values.get("encoder"):
         values |= _encoder_values(name, weights, trust_remote_code)
     elif _may_have_changed(store.recipe, weights, is_named=bool(options.encoder)):

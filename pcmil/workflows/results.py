@@ -20,7 +20,7 @@ from pcmil.mil.model_files import (
 )
 from pcmil.mil.predictions import Predictions
 from pcmil.reports.spreadsheets import write_csv
-from pcmil.storage import write_bytes
+from pcmil.storage import readable, write_bytes
 from pcmil.workflows.run_folder import PREDICTIONS_FILE, RunFolder, StoredScores, Trial, from_stored
 
 
@@ -117,7 +117,10 @@ class Results:
     def predictions(self, trial: Trial) -> Predictions:
         """Of its validation and test bags, with the calibration that was fitted on the first."""
         folder = self.folder.trials / trial.id
-        model, table = read_model_record(folder), pd.read_parquet(folder / PREDICTIONS_FILE)
+        model, table = (
+            read_model_record(folder),
+            pd.read_parquet(readable(folder / PREDICTIONS_FILE)),
+        )
         return Predictions(task_of(model), table, calibration_of(model))
 
     def scores(self, trials: Iterable[Trial], split: str) -> list[dict[str, Scores]]:

@@ -1,9 +1,9 @@
 """A run folder: the record of a sweep or of one training run. docs/formats.md describes it."""
 
 import math
-import shutil
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Literal
 
 import pandas as pd
@@ -18,7 +18,16 @@ from pcmil.mil.settings import TrainSettings
 from pcmil.mil.tasks.registry import AnyTask
 from pcmil.reports.spreadsheets import unquoted, write_csv
 from pcmil.settings import Settings
-from pcmil.storage import PathLike, local_path, read_versioned, write_json
+from pcmil.storage import (
+    PathLike,
+    fingerprint,
+    is_remote,
+    location,
+    node_folder,
+    read_versioned,
+    remove_tree,
+    write_json,
+)
 from pcmil.workflows.search_settings import SearchSettings
 
 FORMAT = 1
@@ -121,13 +130,22 @@ def from_stored(scores: StoredScores) -> dict[str, Scores]:
 
 class RunFolder:
     def __init__(self, path: PathLike) -> None:
-        self.path = local_path(path)
+        self.path = location(path)
         self.record_path = self.path / "run.json"
         self.split_path = self.path / "split.csv"
         self.trials = self.path / "trials"
         self.best = self.path / "best"
-        self.scratch = self.path / ".scratch"
         self.cache = self.path / ".mask-coverage"
+
+    @property
+    def scratch(self) -> Path:
+        """Always on a disk."""
+        return self.node_scratch if is_remote(self.path) else self.path / ".scratch"
+
+    @property
+    def node_scratch(self) -> Path:
+        """On the own disk of whichever machine asks."""
+        return node_folder("runs") / fingerprint(str(self.path))
 
     def require_ours(self) -> None:
         """Never write over results that something else made."""
@@ -148,7 +166,7 @@ class RunFolder:
     def plan(self, record: RunRecord) -> None:
         if self.record_path.exists() and self.record().trials != record.trials:
             # They would pass for this plan's until it ends. Their trials can give them again.
-            shutil.rmtree(self.best, ignore_errors=True)
+            remove_tree(self.best)
             for name in TABLES:
                 (self.path / name).unlink(missing_ok=True)
         write_json(self.record_path, record.model_dump())

@@ -13,7 +13,7 @@ from pcmil.mil.backbones.registry import FEATHER
 from pcmil.mil.settings import SharedSettings, TrainSettings
 from pcmil.mil.tasks.registry import TASKS
 from pcmil.settings import Settings, read_yaml, shipped_files
-from pcmil.storage import PathLike, local_path
+from pcmil.storage import PathLike, location
 from pcmil.workflows.search_settings import SearchSettings
 from pcmil.workflows.search_space import searched_values
 
@@ -42,10 +42,10 @@ class Plan:
 
 def find_sweep(sweep: PathLike) -> Path:
     """The file at that path, or else the shipped sweep of that name."""
-    path, shipped = local_path(sweep), shipped_files("sweeps")
+    path, shipped = location(sweep), shipped_files("sweeps")
     if path.is_file():
         return path
-    if Path(sweep).parent in (Path(), Path("sweeps")) and path.stem in shipped:
+    if Path(str(sweep)).parent in (Path(), Path("sweeps")) and path.stem in shipped:
         return shipped[path.stem]
     raise SettingsError(f"There is no sweep at {path}. Shipped sweeps: {listing(shipped)}.")
 
@@ -114,7 +114,7 @@ def _plan_trials(sweep: SweepFile, overrides: Mapping[str, Any], where: str) -> 
 def _parsed(values: Mapping[str, Any], where: str) -> TrainSettings:
     settings = TrainSettings.parse(values, where)
     weights = settings.backbone_weights if settings.backbone == FEATHER else None
-    return settings.model_copy(update={"backbone_weights": weights and str(local_path(weights))})
+    return settings.model_copy(update={"backbone_weights": weights and str(location(weights))})
 
 
 def _axis(key: str, values: Any) -> list[Any]:

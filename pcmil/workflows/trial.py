@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import pandas as pd
 
@@ -24,6 +25,7 @@ class Job:
     trial: Trial
     objective: Objective | None = None
     bars: Mapping[int, Standing] = field(default_factory=dict)  # to reach, by epoch
+    pretrained: Path | None = None  # where a worker has the weights that the driver found
 
     def gives_up(self, epoch: Epoch) -> bool:
         if self.objective is None or epoch.number not in self.bars:
@@ -32,10 +34,11 @@ class Job:
         return self.objective.standing([scores]) < self.bars[epoch.number]
 
 
-def build_banks(experiment: Experiment, stores: Stores) -> Banks:
+def build_banks(experiment: Experiment, stores: Stores, folder: Path | None = None) -> Banks:
+    folder = folder or experiment.folder.scratch
     used = {slide_id for fold in experiment.folds.values() for slide_id in fold.splits}
     return {
-        key: FeatureBank.build(store, sorted(used), experiment.folder.scratch / f"{number}.f16")
+        key: FeatureBank.build(store, sorted(used), folder / f"{number}.f16")
         for number, (key, store) in enumerate(stores.items())
     }
 
@@ -45,7 +48,7 @@ def run_trial(experiment: Experiment, banks: Banks, job: Job, device: str) -> It
     trial, settings = job.trial, job.trial.settings
     bank, features = banks[settings.features], experiment.features[settings.features]
     bags, validation = experiment.training_bags(settings), experiment.split(settings, "val")
-    pretrained, curves = experiment.pretrained(settings), []
+    pretrained, curves = job.pretrained or experiment.pretrained(settings), []
     for epoch in train_epochs(bags, validation, bank, settings, device, pretrained):
         scores = to_stored(epoch.validation)
         curves.append(EpochRecord(train_loss=epoch.train_loss, val=scores, best=epoch.best.number))

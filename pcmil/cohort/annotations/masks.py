@@ -1,8 +1,10 @@
 """Label masks at any scale: one file, one file a class, or one a rater."""
 
 import re
+import weakref
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 
 import numpy as np
 
@@ -11,6 +13,7 @@ from pcmil.cohort.entry import AnnotationFile
 from pcmil.errors import CohortError, SlideError
 from pcmil.grid import PAPER_TILE_UM, Frame, Lattice
 from pcmil.slides.flat_files import open_mask
+from pcmil.storage import staged
 
 SAMPLES = 32  # along each side of a tile: one every 4 µm
 TILES_AT_ONCE = 256
@@ -76,7 +79,10 @@ class _Mask:
     def __init__(self, file: AnnotationFile, mapping: Mapping[str, str], frame: Frame) -> None:
         self._file, self._mapping = file, mapping
         try:
-            self._level, size = open_mask(file.path)
+            with ExitStack() as stack:
+                # Its slide may be held already, so it does not wait for room.
+                self._level, size = open_mask(stack.enter_context(staged([file.path], wait=False)))
+                weakref.finalize(self, stack.pop_all().close)
         except SlideError as error:
             raise CohortError(str(error)) from error
         self._origin, self._scale = _placement(file, size, frame)

@@ -11,6 +11,7 @@ import torch
 from pcmil.errors import EncoderError, listing
 from pcmil.mil.backbones.abmil import ABMIL, ATTENTION
 from pcmil.mil.backbones.base import HIDDEN, Backbone
+from pcmil.storage import kept
 
 FILES = ("model.safetensors", "pytorch_model.bin")
 WIDTHS = {"uni_v2": 1536, "uni": 1024, "conch_v15": 768}  # by FEATHER's name for the encoder
@@ -62,7 +63,7 @@ def _repository(encoder: str, width: int) -> str:
 def _file_at(given: Path) -> Path:
     for path in (given, *(given / name for name in FILES)):
         if path.is_file():
-            return path
+            return kept([path])
     raise EncoderError(
         f"There are no weights at {given}. Set backbone_weights to FEATHER's {' or '.join(FILES)}."
     )

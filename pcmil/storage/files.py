@@ -6,26 +6,19 @@ import os
 import re
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from filelock import FileLock, Timeout
 
-from pcmil.errors import PcmilError, StoreError
-
-PathLike = str | os.PathLike[str]
+from pcmil.errors import PcmilError, StorageError, StoreError
+from pcmil.storage.lease import leased
+from pcmil.storage.s3_path import PART_BYTES, ObjectStat, S3Path
+from pcmil.storage.scratch import DISK_FULL, MORE_SPACE, node_folder
 
 _UNFINISHED = ".pcmil-unfinished"
 _UNSAFE_IN_A_NAME = re.compile(r'^\.|[\x00-\x1f\x7f/\\:*?"<>|%]')
-
-
-def local_path(path: PathLike, follow_link: bool = True) -> Path:
-    """An absolute path, since Ray's workers have other working directories."""
-    if "://" in str(path):
-        raise PcmilError(f"{path} is a URI. Give a path on a local or mounted disk.")
-    expanded = Path(path).expanduser()
-    return expanded.resolve() if follow_link else expanded.parent.resolve() / expanded.name
 
 
 def file_name(text: str) -> str:
@@ -38,22 +31,37 @@ def writing(
     path: Path, verify: Callable[[Path], object] | None = None, durable: bool = True
 ) -> Iterator[BinaryIO]:
     """Write to a temporary file, which takes `path`'s place once it is complete and verified."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{uuid.uuid4().hex}{_UNFINISHED}")
+    remote = path if isinstance(path, S3Path) else None
+    folder = node_folder("uploads") if remote else path.parent
+    temporary = folder / f".{uuid.uuid4().hex}{_UNFINISHED}"
     try:
+        folder.mkdir(parents=True, exist_ok=True)
         with temporary.open("w+b") as file:
             yield file
-            if durable:  # against a power cut; not worth the wait for a scratch file
+            if durable and not remote:  # against a power cut; not worth the wait for a scratch file
                 file.flush()
                 os.fsync(file.fileno())
         if verify:
             verify(temporary)
-        temporary.replace(path)
+        if remote:
+            with temporary.open("rb") as whole:
+                remote.upload(whole)
+        else:
+            temporary.replace(path)
+    except OSError as error:
+        if error.errno not in DISK_FULL:
+            raise
+        remedy = MORE_SPACE if remote else "Free some space, and run this again."
+        message = f"The disk of {folder} is full, so {path} was not written. {remedy}"
+        raise OSError(error.errno, message) from None
     finally:
         temporary.unlink(missing_ok=True)
 
 
 def write_bytes(path: Path, content: bytes) -> None:
+    if isinstance(path, S3Path):
+        path.write_bytes(content)
+        return
     with writing(path) as file:
         file.write(content)
 
@@ -80,9 +88,13 @@ def require_format(path: Path, found: object, version: int) -> None:
         )
 
 
+def exclusive(folder: Path) -> AbstractContextManager[None]:
+    """Be the only command that writes in `folder`. A killed command's claim does not last."""
+    return leased(folder) if isinstance(folder, S3Path) else _locked(folder)
+
+
 @contextmanager
-def exclusive(folder: Path) -> Iterator[None]:
-    """Be the only command that writes in `folder`. The system frees the lock if we are killed."""
+def _locked(folder: Path) -> Iterator[None]:
     folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder / ".lock")
     try:
@@ -107,15 +119,20 @@ def sha256_of(files: Sequence[Path]) -> str:
     digest = hashlib.sha256()
     for path in files:
         with path.open("rb") as file:
-            while block := file.read(1 << 20):
+            while block := file.read(PART_BYTES if isinstance(path, S3Path) else 1 << 20):
                 digest.update(block)
     return digest.hexdigest()
 
 
 def stamp(files: Sequence[Path]) -> str:
     """Changes whenever one of the files is touched."""
-    stats = [path.stat() for path in files]
-    return fingerprint([(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats])
+    return fingerprint([_version(path.stat()) for path in files])
+
+
+def _version(stat: os.stat_result | ObjectStat) -> tuple[object, ...]:
+    if isinstance(stat, ObjectStat):
+        return stat
+    return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 
 def remembered(notes: Path, files: Sequence[Path], compute: Callable[[], str]) -> str:
@@ -126,6 +143,6 @@ def remembered(notes: Path, files: Sequence[Path], compute: Callable[[], str]) -
         if then == now:
             return answer
     answer = compute()
-    with suppress(OSError):  # a read-only folder is only slower to check
+    with suppress(OSError, StorageError):  # a read-only folder is only slower to check
         write_json(note, [now, answer])
     return answer
