@@ -85,6 +85,7 @@ def seaweedfs(folder):
     command = ["weed", "server", "-s3", *(f"-{key}={value}" for key, value in options.items())]
     with (folder / "log").open("w") as log:
         own = {"PATH": os.environ["PATH"], "HOME": str(folder)}
+        own["WEED_MASTER_VOLUME_GROWTH_COPY_1"] = "1"  # a second volume takes it 15 s
         server = subprocess.Popen(command, stdout=log, stderr=log, cwd=folder, env=own)
     try:
         _wait_until_writable(client_for(environment), server, folder / "log")
@@ -92,6 +93,9 @@ def seaweedfs(folder):
     finally:
         server.kill()
         server.wait()
+        for part in ("s3", "master", "volume", "filer"):  # no option moves these
+            port = options[f"{part}.port.grpc"]
+            Path(f"/tmp/seaweedfs-{part}-grpc-{port}.sock").unlink(missing_ok=True)
 
 
 def _wait_until_writable(client, server, log):

@@ -100,7 +100,7 @@ def _extract_by_slide(slides: Sequence[Slide], work: _Work, ledger: Ledger) -> N
     else:
         # The actors hold every core. One reader more than they need fetches the next slide.
         count = sum(math.ceil(node.cpus / CORES_A_READER) + 1 for node in machines if node.cpus)
-        readers = {"num_cpus": 0, "compute": ray.data.TaskPoolStrategy(size=count)}
+        readers = {"num_cpus": 0, "compute": ray.data.TaskPoolStrategy(size=max(count, 1))}
     dataset = _as_rows(slides).map_batches(_read_slide, fn_args=(work,), batch_size=None, **readers)
     with listings():
         size = sum(s.path.stat().st_size for s in slides if s.path and s.path.is_file())
@@ -217,17 +217,21 @@ def _decode(batch: Batch, attempts: Path) -> Batch:
 
 
 def _read_slide(batch: Batch, work: _Work) -> Iterator[Batch]:
-    """Each chunk that a slide lacks, with its pixels. Then one row without, or with the error."""
+    """A row for each chunk, with pixels if it is not yet staged. Then one with any error.
+
+    When Ray runs a task again, it skips as many rows as it had, so each chunk keeps its place.
+    """
     cv2.setNumThreads(1)
     slide: Slide = pickle.loads(batch["slide"][0])
     row, error = {"slide_id": [slide.slide_id], "stage": [""]}, ""
     try:
         with slide_on_disk(slide.path) as copy, attempt(work.attempts, slide.slide_id, "read"):
             stage = plan_slide(slide, work.store, work.recipe, work.chunk_tiles, copy)
-            reader, missing = ChunkReader(stage, copy), stage.missing_chunks()
+            reader, missing = ChunkReader(stage, copy), set(stage.missing_chunks())
             row["stage"] = [str(stage.folder)]
-            for chunk in missing:
-                yield {**row, "chunk": [chunk], **_pixels(*reader.read(chunk))}
+            for chunk in stage.plan().chunks:
+                pixels = _pixels(*reader.read(chunk)) if chunk in missing else _no_pixels("")
+                yield {**row, "chunk": [chunk], **pixels}
             del reader  # its open file would keep an evicted copy's space
     except Exception as failure:
         error = reason_for(failure)
@@ -259,7 +263,7 @@ class _EmbedChunks:
         if not self._failure and "tiles" not in batch:
             batch = _decode(batch, self._attempts)
         error = self._failure or batch["error"][0]
-        if not error and batch["chunk"][0] != NO_CHUNK:
+        if not error and len(batch["readable"][0]):
             try:
                 features = self._embed(batch["tiles"][0])
                 stage = _stage(batch["stage"][0])

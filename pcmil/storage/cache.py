@@ -72,7 +72,7 @@ def free_cache() -> None:
     """Evict all that nobody is reading."""
     root = node_folder("slides")
     with _locked(root):
-        for entry in root.iterdir():
+        for entry in root.glob("*-*"):
             _evict(entry)
 
 
@@ -94,7 +94,7 @@ def _reserve(entry: Path, wanted: Path, wait: bool, reading: ExitStack) -> bool:
 
 def _make_room(new: Path, wanted: Path, wait: bool) -> bool:
     root, size = new.parent, _size(new)
-    entries = sorted(root.iterdir(), key=lambda entry: entry.stat().st_mtime_ns)
+    entries = sorted(root.glob("*-*"), key=lambda entry: entry.stat().st_mtime_ns)
     used = sum(map(_size, entries))
     fetched = sum(_size(entry) for entry in entries if (entry / _WHOLE).exists())
     space = shutil.disk_usage(root).free + fetched
