@@ -13,6 +13,7 @@ from builders import planted_cohort, read_rows, write_cohort, write_geojson
 
 import pcmil
 from pcmil.errors import CohortError, SettingsError, StoreError
+from pcmil.mil.backbones.registry import BUILT_IN, FEATHER
 
 QUICK = {"epochs": 3, "lr": 1e-3, "alpha": "balanced"}
 
@@ -60,6 +61,31 @@ def test_features_are_standardised_by_the_training_tiles_alone(planted):
     network = pcmil.train(cohort, store, epochs=1).network
     np.testing.assert_allclose(network.mean, tiles.mean(axis=0), rtol=1e-6)
     assert network.scale.item() == pytest.approx((tiles - tiles.mean(axis=0)).std(), rel=1e-6)
+
+
+def test_feather_starts_from_its_weights_and_unscaled_features(planted):
+    shapes = {"patch_embed.0": (512, 16), "global_attn.attention_c": (1, 384)}
+    shapes |= {f"global_attn.attention_{branch}.0": (384, 512) for branch in "ab"}
+    state = {f"model.{name}.weight": 0.01 * torch.randn(shape) for name, shape in shapes.items()}
+    state |= {f"model.{name}.bias": torch.zeros(shape[0]) for name, shape in shapes.items()}
+    torch.save(state, "feather.bin")
+    settings = {"backbone": "abmil-feather", "epochs": 1, "lr": 1e-6}
+    network = pcmil.train(*planted, backbone_weights="feather.bin", **settings).network
+    torch.testing.assert_close(
+        network.backbone.embed.weight, state["model.patch_embed.0.weight"], atol=1e-4, rtol=0
+    )
+    assert (network.mean.abs().max(), network.scale) == (0, 1)
+    with pytest.raises(SettingsError, match="not for planted"):
+        pcmil.train(*planted, **settings)
+    with pytest.raises(SettingsError, match="for backbone=abmil-feather only"):
+        pcmil.train(*planted, backbone_weights="feather.bin")
+
+
+@pytest.mark.parametrize("backbone", sorted(BUILT_IN.keys() - {FEATHER}))
+def test_every_backbone_trains_on_regions_and_is_saved_whole(tmp_path, backbone):
+    cohort, store = planted_cohort(tmp_path, slides=4)
+    model = pcmil.train(cohort, store, backbone=backbone, alpha="0/0/50/50", epochs=1)
+    assert np.isfinite(model.evaluate(cohort, store, "val")["loss"]).all()
 
 
 def test_a_model_depends_on_its_seed_and_not_on_row_order_or_global_state(planted):

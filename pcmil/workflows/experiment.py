@@ -12,7 +12,7 @@ from pcmil.cohort.problems import refuse_errors
 from pcmil.errors import PcmilError, SettingsError, listing
 from pcmil.features.recipe import Recipe
 from pcmil.features.store import Store
-from pcmil.mil.backbones.registry import FEATHER, backbone_class
+from pcmil.mil.backbones.registry import FEATHER, backbone_class, is_only_ours
 from pcmil.mil.bags import SlideBags, make_bags, read_tiles, require_shards, with_or_without_regions
 from pcmil.mil.sampling import TrainingBags
 from pcmil.mil.settings import TrainSettings
@@ -174,7 +174,9 @@ def _require_usable(settings: TrainSettings, task: AnyTask, folds: Folds) -> Non
         )
     if settings.fold is not None and settings.fold not in folds:
         raise SettingsError(f"`fold` is {settings.fold}. The folds are 0 to {len(folds) - 1}.")
-    if not task.classes and backbone_class(settings.backbone).needs_classes:
+    # Loading a class loads torch, which a rerun with nothing to do is spared.
+    is_in_doubt = not task.classes or not is_only_ours(settings.backbone)
+    if is_in_doubt and backbone_class(settings.backbone).needs_classes and not task.classes:
         raise SettingsError(
             f"{settings.backbone} learns from classes, which task={task.name} lacks. Choose "
             "another backbone."

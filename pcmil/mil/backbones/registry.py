@@ -45,6 +45,10 @@ def backbone_name(value: object) -> str:
     return name
 
 
+def is_only_ours(name: str) -> bool:
+    return name in BUILT_IN and len(backbones()[name]) == 1
+
+
 def backbone_class(name: str) -> type["Backbone"]:
     """Raises SettingsError for a name that is unknown, claimed twice, or of a broken plugin."""
     if name not in backbones():
