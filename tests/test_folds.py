@@ -95,5 +95,5 @@ def test_folds_that_cannot_be_made_are_refused(labs):
     with pytest.raises(SettingsError, match="The folds are 0 to 2"):
         pcmil.train(*labs, folds=3, fold=3)
     rows = [row | {"dataset": row["label"]} for row in read_rows(labs[0])]
-    with pytest.raises(CohortError, match=r"In fold 0 \(0\), 1 \(1\): The train split needs both"):
+    with pytest.raises(CohortError, match=r"In every fold: The train split needs both"):
         pcmil.train(write_cohort(labs[0], rows), labs[1], hold_out="dataset")

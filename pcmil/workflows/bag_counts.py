@@ -68,12 +68,14 @@ def count_problems(slides: Sequence[SlideBags], task: Task) -> Iterator[Problem]
     }
     for split in ("train", "val"):
         if "slide" in unscorable[split]:
-            yield Problem(None, f"The {split} split needs {task.needs}, and lacks that. {_REMEDY}")
+            yield Problem(None, f"The {split} split needs {task.needs}. {_REMEDY}")
     if unscorable["val"] and "slide" not in unscorable["val"]:
         message = f"Validation lacks a class at {', '.join(unscorable['val'])}, so epochs and the"
         yield Problem(None, f"{message} winner are chosen on the other contexts.", "warning")
     if unscorable["test"]:
-        message = f"The test split lacks {task.needs} at {', '.join(unscorable['test'])}, so"
+        message = (
+            f"The test split does not have {task.needs} at {', '.join(unscorable['test'])}, so"
+        )
         yield Problem(None, f"{message} scores there, and their mean, are undefined.", "warning")
     for split in (s for s in SPLITS if task.classes and "slide" not in unscorable[s]):
         absent = listing(name for name, n in task.tally(labels[split, "slide"]).items() if not n)

@@ -78,5 +78,6 @@ def _once_each(folds: Folds, find: Callable[[Fold], Iterable[Problem]]) -> Itera
         for problem in find(fold):
             places[problem].append(f"{number} ({listing(fold.held_out)})".removesuffix(" ()"))
     for problem, names in places.items():
-        where = "" if None in folds else f"In fold {listing(names)}: "
+        which = "every fold" if len(names) == len(folds) else f"fold {listing(names)}"
+        where = "" if None in folds else f"In {which}: "
         yield replace(problem, message=where + problem.message)
