@@ -15,6 +15,7 @@ from encoder_builders import (
     plainly_prepared,
     shallow,
 )
+from PIL import Image
 from torch import nn
 
 from pcmil.errors import EncoderError
@@ -23,6 +24,7 @@ from pcmil.features.cpu_convolutions import WinogradConvolution
 from pcmil.features.embedding import Embedder
 from pcmil.features.encoders import ENCODERS
 from pcmil.features.networks import pooled
+from pcmil.features.preprocessing import resized_in_float
 
 # The relative error that each precision allows. Features are float16 in any case.
 ERRORS = {"float32": 2e-3, "float16": 4e-3, "bfloat16": 2e-2}
@@ -48,6 +50,17 @@ def test_winograd_convolution_is_the_plain_convolution(height, width):
     torch.manual_seed(0)
     plain, images = nn.Conv2d(5, 6, 3, padding=1), torch.randn(3, 5, height, width)
     torch.testing.assert_close(WinogradConvolution(plain)(images), plain(images), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("method", ["bilinear", "bicubic"])
+def test_the_resizing_for_gpus_gives_pillows_pixels(method, device):
+    tile = np.random.default_rng(0).integers(0, 256, (256, 256, 3), np.uint8)
+    expected = np.asarray(
+        Image.fromarray(tile).resize((224, 224), Image.Resampling[method.upper()])
+    )
+    ours = resized_in_float(torch.from_numpy(tile).to(device).permute(2, 0, 1)[None], 224, method)
+    assert abs(ours[0].permute(1, 2, 0).cpu().numpy() - expected).mean() < 0.1  # ties
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -32,9 +32,13 @@ class Preprocessing(nn.Module):
     def _resized(self, images: torch.Tensor) -> torch.Tensor:
         if images.is_cpu:  # only the CPU resizes uint8, and there it is what Pillow gives
             return functional.interpolate(images, self._side, mode=self._method, antialias=True)
-        # Pillow rounds after each axis, and convolutional networks can tell.
-        images = images.to(torch.float32, memory_format=torch.contiguous_format)
-        for size in ((images.shape[-2], self._side), (self._side, self._side)):
-            images = functional.interpolate(images, size, mode=self._method, antialias=True)
-            images = images.round_().clamp_(0, 255)
-        return images
+        return resized_in_float(images, self._side, self._method)
+
+
+def resized_in_float(images: torch.Tensor, side: int, method: str) -> torch.Tensor:
+    """Rounded after each axis as Pillow does, because convolutional networks can tell."""
+    images = images.to(torch.float32, memory_format=torch.contiguous_format)
+    for size in ((images.shape[-2], side), (side, side)):
+        images = functional.interpolate(images, size, mode=method, antialias=True)
+        images = images.add_(0.5).floor_().clamp_(0, 255)
+    return images
