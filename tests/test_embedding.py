@@ -86,9 +86,10 @@ def test_the_mean_of_patches_leaves_out_the_registers(device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_feature_does_not_depend_on_other_tiles_or_threads(device):
+@pytest.mark.parametrize("tuned", [False, True])
+def test_a_feature_does_not_depend_on_other_tiles_or_threads(device, tuned):
     encoder = small_vit(gpu_precision="float32")
-    embed = Embedder(encoder, lively_network(encoder), 112, device)
+    embed = Embedder(encoder, lively_network(encoder), 112, device, tuned)
     alone = np.concatenate([embed(tile[None]) for tile in TILES]).astype("f4")
     sizes = (3, 9, 20, 1) if device == "cpu" else (300, 17, 256, 1, 129, 256, 256, 40)
     picks = [np.random.default_rng(size).integers(len(TILES), size=size) for size in sizes]
@@ -142,11 +143,12 @@ def test_where_compiling_fails_the_network_runs_as_it_is(monkeypatch):
     "name",
     ["uni2-h", "uni", "virchow2", "midnight", "kaiko-vits8", "dinov3-small", "resnet50-clam"],
 )
-def test_a_gpu_gives_what_a_cpu_gives_in_float32(name):
+@pytest.mark.parametrize("tuned", [False, True])
+def test_a_gpu_gives_what_a_cpu_gives_in_float32(name, tuned):
     encoder = shallow(name, depth=2)
     network = lively_network(encoder)
     expected = plain_features(encoder, network, TILES)
-    ours = Embedder(encoder, network, 224, "cuda")(TILES)
+    ours = Embedder(encoder, network, 224, "cuda", tuned)(TILES)
     print(f"{name}: error {error(ours, expected):.5f}, cosine {cosines(ours, expected).min():.6f}")
     assert error(ours, expected) < ERRORS[encoder.gpu_precision]
 
@@ -157,7 +159,7 @@ def test_compiled_blocks_give_what_a_cpu_gives_at_any_batch_size(name):
     encoder = shallow(name, depth=3)
     network = lively_network(encoder)
     expected = plain_features(encoder, network, TILES)
-    embed = Embedder(encoder, network, 224, "cuda")
+    embed = Embedder(encoder, network, 224, "cuda", tuned=True)
     assert embed.compile()
     with torch.compiler.set_stance("fail_on_recompile"):
         for size in (1, 40, 300):

@@ -1,5 +1,6 @@
 """Turn uint8 tiles into float16 features, on one device."""
 
+import os
 import re
 import threading
 import warnings
@@ -22,10 +23,13 @@ from pcmil.grid import TILE_PX
 from pcmil.storage import PathLike, local_path
 
 # On a CPU a small batch stays in the cache.
-BATCH_TILES = {"cpu": 8, "cuda": 128}
+BATCH_TILES = {"cpu": 8, "cuda": 64}
+# The tuned path is off unless this variable is 1, because it has never run on a GPU.
+TUNING_SWITCH = "PCMIL_TUNED_GPU"
+TUNED_BATCH_TILES = 128
 # GPU libraries plan anew for each shape, so a short batch is filled up to a multiple of this.
-GPU_BATCH_STEP = 16
-# Tiles times millions of parameters. Below this, compiling takes longer than it saves.
+TUNED_BATCH_STEP = 16
+# Tiles times millions of parameters. Below this, compiling is reckoned to cost more than it saves.
 WORK_WORTH_COMPILING = 30e6
 
 
@@ -40,14 +44,15 @@ def load_embedder(
     """The very encoder that `recipe` describes, or an EncoderError.
 
     `weights` is a local file or folder, in place of the hub's. Give `expected_tiles` for a long
-    job, so that a GPU compiles the network if that will pay.
+    job, so that a tuned GPU compiles the network if that will pay.
     """
     encoder = encoder_of(recipe)
     require_trust(encoder, trust_remote_code)  # before anything is downloaded
     path = weights_of(recipe, local_path(weights, follow_link=False) if weights else None)
     network = load_network(encoder, path, trust_remote_code)
-    embedder = Embedder(encoder, network, recipe.input_px or encoder.input_px, device)
-    if device != "cpu" and expected_tiles * encoder.million_parameters >= WORK_WORTH_COMPILING:
+    tuned = device != "cpu" and os.environ.get(TUNING_SWITCH) == "1"
+    embedder = Embedder(encoder, network, recipe.input_px or encoder.input_px, device, tuned)
+    if tuned and expected_tiles * encoder.million_parameters >= WORK_WORTH_COMPILING:
         embedder.compile()
     return embedder
 
@@ -55,22 +60,25 @@ def load_embedder(
 class Embedder:
     """Takes over `network`, which it moves to `device` (`cpu` or `cuda`) and may rewrite.
 
-    Threads may share it. With two, one's tiles reach the GPU while the other's are embedded.
+    Threads may share it. If `tuned`, one's tiles reach the GPU while another's are embedded.
     """
 
-    def __init__(self, encoder: Encoder, network: nn.Module, input_px: int, device: str) -> None:
+    def __init__(
+        self, encoder: Encoder, network: nn.Module, input_px: int, device: str, tuned: bool = False
+    ) -> None:
         self._encoder, self._input_px, self._device = encoder, input_px, torch.device(device)
         self._on_gpu = self._device.type == "cuda"
         self._precision = getattr(torch, encoder.gpu_precision if self._on_gpu else "float32")
-        self._batch_tiles, self._turn = BATCH_TILES[self._device.type], threading.Lock()
-        self._copying = torch.cuda.Stream(self._device) if self._on_gpu else None
+        self._batch_tiles = TUNED_BATCH_TILES if tuned else BATCH_TILES[self._device.type]
+        self._batch_step, self._turn = TUNED_BATCH_STEP if tuned else 1, threading.Lock()
+        self._copying = torch.cuda.Stream(self._device) if tuned and self._on_gpu else None
         self._prepare = Preprocessing(encoder, input_px).to(device)
         self._blocks = speed_up_blocks(network, encoder.pooling == "class token")
         if not self._on_gpu and re.fullmatch(r"resnet\d*(\..*)?", encoder.architecture):
             speed_up_convolutions(network)
         # Autocast would convert these for every batch. Norms and sums stay in float32.
         for layer in network.modules():
-            if type(layer) is nn.Linear:
+            if tuned and type(layer) is nn.Linear:
                 layer.to(device).to(self._precision)
         self._network = network.to(device)
         if input_px != encoder.input_px:
@@ -83,7 +91,9 @@ class Embedder:
         # Ray's arrays are read-only, and we only read. `catch_warnings` is not for threads.
         warnings.filterwarnings("ignore", "The given NumPy array is not writable", module=__name__)
         pixels = torch.from_numpy(np.ascontiguousarray(tiles))
-        features = (self._through_gpu(pixels) if self._on_gpu else self._embed(pixels)).numpy()
+        features = (
+            self._overlapped(pixels) if self._copying is not None else self._in_turn(pixels)
+        ).numpy()
         if not np.isfinite(features).all():
             raise EncoderError(
                 f"{self._encoder} gave values that are undefined or too large for float16. Check "
@@ -104,7 +114,11 @@ class Embedder:
             return False
         return True
 
-    def _through_gpu(self, pixels: torch.Tensor) -> torch.Tensor:
+    def _in_turn(self, pixels: torch.Tensor) -> torch.Tensor:
+        with self._turn:
+            return self._embed(pixels.to(self._device)).cpu()
+
+    def _overlapped(self, pixels: torch.Tensor) -> torch.Tensor:
         with torch.cuda.stream(self._copying):  # waits for this copy, and not for other work
             pixels = pixels.to(self._device)
         done = torch.cuda.Event(blocking=True)
@@ -125,7 +139,7 @@ class Embedder:
                 self._batch_tiles //= 2
 
     def _batch(self, tiles: torch.Tensor) -> torch.Tensor:
-        count, step = len(tiles), min(GPU_BATCH_STEP, self._batch_tiles) if self._on_gpu else 1
+        count, step = len(tiles), min(self._batch_step, self._batch_tiles)
         if short := -count % step:
             tiles = torch.cat([tiles, tiles[-1:].expand(short, -1, -1, -1)])
         images = self._prepare(tiles)

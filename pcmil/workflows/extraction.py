@@ -22,7 +22,7 @@ from pcmil.slides.tissue import find_tissue, is_dark_field
 
 # A second or two of ResNet-18 on a core, so that all cores finish together; more for a GPU.
 CHUNK_TILES = {"cpu": 64, "cuda": 256}
-# While a GPU embeds one chunk, another thread stages the last and sends it the next.
+# While a GPU embeds one chunk, another thread stages the last and takes up the next.
 CHUNKS_AT_ONCE = {"cpu": 1, "cuda": 2}
 
 
