@@ -36,7 +36,7 @@ def client_for(environment):
     ).client(
         "s3",
         endpoint_url=environment["AWS_ENDPOINT_URL"],
-        config=Config(retries={"total_max_attempts": 1}, read_timeout=10),
+        config=Config(retries={"total_max_attempts": 1}, read_timeout=60),
     )
 
 
@@ -67,7 +67,6 @@ def seaweedfs(folder):
         "ip.bind": "127.0.0.1",
         "master.telemetry": "false",
         "master.peers": "none",  # spares an election
-        "master.volumeSizeLimitMB": 64,
         "volume.max": 1000,
         "volume.minFreeSpace": "0",
         "filer.localSocket": "filer.sock",

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from pcmil.cohort.entry import Slide
-from pcmil.errors import PcmilError, reason_for
+from pcmil.errors import reason_for
 from pcmil.features.recipe import Recipe
 from pcmil.features.staging import Stage
 from pcmil.reports.console import progress
@@ -33,8 +33,8 @@ def extract_here(
         try:
             with slide_on_disk(slide.path) as copy:
                 _extract([slide], recipe, ledger, device, load, copy)
-        except PcmilError as error:
-            ledger.fail(slide.slide_id, str(error))
+        except Exception as error:
+            ledger.fail(slide.slide_id, reason_for(error))
     _extract([s for s in slides if not is_remote(s.path)], recipe, ledger, device, load, None)
 
 
@@ -72,6 +72,8 @@ def _extract(
             try:
                 ledger.planned(plan.result())
             except Exception as error:
+                if copy:
+                    raise  # through `slide_on_disk`, which puts the URI in the message
                 ledger.fail(slide.slide_id, reason_for(error))
         if not (chunks := deque(ledger.chunks_to_do())):
             return

@@ -30,3 +30,4 @@ def test_a_sweep_on_s3_gives_the_bytes_that_it_gives_on_a_disk(bucket, weights, 
         pcmil.sweep(*(f"{root}/{name}" for name in names), **options)
     for name in ("store", "run"):
         assert visible(contents(f"{bucket}/{name}")) == visible(files_in(name))
+    assert "store/s7.parquet" in contents(bucket) and "run/results.csv" in contents(bucket)
