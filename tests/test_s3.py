@@ -23,10 +23,11 @@ from pcmil.errors import PcmilError, SlideError, StorageError, StoreError
 from pcmil.features.attempts import MAX_CRASHES, attempt
 from pcmil.features.freshness import fresh_shards
 from pcmil.features.recipe import Recipe
+from pcmil.features.shard import read_shard
 from pcmil.features.store import Store
 from pcmil.features.weights import find_weights
 from pcmil.slides.slide import slide_on_disk
-from pcmil.storage import exclusive, lease, location, staged, write_bytes, writing
+from pcmil.storage import exclusive, lease, location, s3_path, staged, write_bytes, writing
 from pcmil.storage.s3_client import client
 from pcmil.workflows.extraction import Ledger
 from pcmil.workflows.local_extraction import extract_here
@@ -384,3 +385,24 @@ def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "boto3.exceptions", None)
     with pytest.raises(PcmilError, match=r"pip install 'pcmil\[cluster\]'"):
         pcmil.Cohort.read("s3://tests/c.csv")
+
+
+def test_an_outage_within_a_shard_is_not_taken_for_damage(bucket, tmp_path, monkeypatch):
+    planted_cohort(tmp_path, slides=1)
+    (shard,) = put(bucket, a=next(Path("store").glob("*.parquet")).read_bytes())
+    monkeypatch.setattr(s3_path, "READ_AHEAD_BYTES", 16)
+    with requests() as made:
+        read_shard(shard)
+    read = s3_path._Ranges.readinto
+    for good in range([name for name, _ in made].count("GetObject")):
+        allowed = iter(range(good))
+
+        def failing(self, buffer, allowed=allowed):
+            if next(allowed, None) is None:
+                raise StorageError("outage")
+            return read(self, buffer)
+
+        monkeypatch.setattr(s3_path._Ranges, "readinto", failing)
+        with pytest.raises(StorageError, match="outage"):
+            read_shard(shard)
+    assert good >= 2
