@@ -8,6 +8,7 @@ import io
 import math
 import zipfile
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -115,10 +116,12 @@ class Stage:
 
     def _gather(self, plan: Plan) -> tuple[np.ndarray, np.ndarray]:
         readable, features = [np.empty(0, bool)], [np.empty((0, plan.recipe.width), np.float16)]
-        for chunk in plan.chunks:
-            path = self.folder / f"{chunk}.npz"
+        paths = [self.folder / f"{chunk}.npz" for chunk in plan.chunks]
+        with ThreadPoolExecutor(8) as threads:  # on S3, each is a request
+            contents = threads.map(lambda path: path.read_bytes(), paths)
+        for chunk, path, content in zip(plan.chunks, paths, contents, strict=True):
             try:
-                with np.load(io.BytesIO(path.read_bytes())) as arrays:
+                with np.load(io.BytesIO(content)) as arrays:
                     readable.append(arrays["readable"])
                     features.append(arrays["features"])
                 if (len(readable[-1]), readable[-1].sum()) != (
