@@ -8,6 +8,7 @@ import subprocess
 import time
 import uuid
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -26,16 +27,19 @@ def free_ports(count):
 
 
 def client_for(environment):
+    return _client(
+        *(environment[name] for name in (*KEYS, "AWS_DEFAULT_REGION", "AWS_ENDPOINT_URL"))
+    )
+
+
+@cache
+def _client(key, secret, region, endpoint):
     import boto3
     from botocore.config import Config
 
-    return boto3.Session(
-        environment["AWS_ACCESS_KEY_ID"],
-        environment["AWS_SECRET_ACCESS_KEY"],
-        region_name=environment["AWS_DEFAULT_REGION"],
-    ).client(
+    return boto3.Session(key, secret, region_name=region).client(
         "s3",
-        endpoint_url=environment["AWS_ENDPOINT_URL"],
+        endpoint_url=endpoint,
         config=Config(retries={"total_max_attempts": 1}, read_timeout=60),
     )
 
