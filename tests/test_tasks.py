@@ -273,7 +273,7 @@ def test_accumulation_clipping_and_the_selection_metric_take_effect(tmp_path, mo
 
     monkeypatch.setattr(torch.optim.AdamW, "step", watched)
     settings = {"accumulate": 8, "clip_norm": 0.01, "select_on": "NLL", "epochs": 6, "lr": 3e-3}
-    model = pcmil.train(*planted, "out", **settings)
+    model = pcmil.train(*planted, "out", min_updates=0, **settings)
     assert norms == pytest.approx([0.01] * 3 * 6, rel=1e-3)
     record = json.loads(next(Path("out/trials").glob("*/trial.json")).read_text())
     assert model.epoch == 1 + np.argmin([e["val"]["slide"]["loss"] for e in record["epochs"]])

@@ -106,9 +106,9 @@ def test_slide_only_training_never_sees_an_annotation(planted):
     assert torch.equal(weights_of(pcmil.train(cohort, store, epochs=4, lr=1e-2)), first)
 
 
-@pytest.mark.parametrize(("min_updates", "at_least"), [(0, 2), (120, 10)])
+@pytest.mark.parametrize(("min_updates", "first"), [(0, 1), (120, 10)])
 def test_early_stopping_keeps_the_best_epoch_and_waits_for_enough_updates(
-    tmp_path, min_updates, at_least
+    tmp_path, min_updates, first
 ):
     noise = planted_cohort(tmp_path, signal=0)
     pcmil.train(
@@ -119,10 +119,10 @@ def test_early_stopping_keeps_the_best_epoch_and_waits_for_enough_updates(
         (e["val"]["slide"]["balanced_accuracy"], -e["val"]["slide"]["loss"])
         for e in record["epochs"]
     ]
-    assert at_least <= len(curve) < at_least + 6
-    assert record["best_epoch"] == 1 + curve.index(max(curve)) < len(curve)
+    best = max(range(first - 1, len(curve)), key=curve.__getitem__)
+    assert record["epochs"][-1]["best"] == best + 1 == len(curve) - 1 < first + 6
     saved = pcmil.Model.load("out").evaluate(*noise, "val")
-    assert saved.loc[0, "loss"] == pytest.approx(-max(curve)[1])
+    assert saved.loc[0, "loss"] == pytest.approx(-curve[best][1])
 
 
 def test_without_annotations_regions_are_missing_and_the_shortfall_is_said(planted, cli):

@@ -50,7 +50,7 @@ def train_epochs(
     optimizer = torch.optim.AdamW(
         network.parameters(), settings.lr, weight_decay=settings.weight_decay, fused=True
     )
-    best, updates = None, 0
+    best, may_be_kept, updates = None, False, 0
     for number in range(1, settings.epochs + 1):
         with _seeded(settings.seed, number, device) as rng:
             drawn = bags.draw(settings.balance, rng)
@@ -62,13 +62,12 @@ def train_epochs(
         scores = predictions.scores(patients=False)
         # Only the contexts that were trained on, so a slide-only model sees no region's label.
         standing = rank([scores], bags.contexts, settings.metric)
-        # With no validation bag in any of them, the last epoch stands.
-        if (
-            not best
-            or standing > best.standing
-            or not any(scores[c]["bags"] for c in bags.contexts)
-        ):
+        if not (best and may_be_kept) or standing > best.standing:
             best = Checkpoint(number, copy.deepcopy(network), predictions, standing)
+            # A few validation bags are often classed best by a model that has barely been trained.
+            is_trained = updates >= settings.min_updates or 2 * number >= settings.epochs
+            # With none in the contexts that are trained on, the last epoch stands.
+            may_be_kept = is_trained and any(scores[c]["bags"] for c in bags.contexts)
         yield Epoch(number, loss, scores, best)
         may_stop = number >= settings.min_epochs and updates >= settings.min_updates
         if may_stop and number - best.number >= settings.patience:
