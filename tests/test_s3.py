@@ -26,11 +26,13 @@ from pcmil.features.recipe import Recipe
 from pcmil.features.shard import read_shard
 from pcmil.features.store import Store
 from pcmil.features.weights import find_weights
+from pcmil.reports.maps.slide_map import SlideMap
 from pcmil.slides.slide import slide_on_disk
 from pcmil.storage import exclusive, lease, location, s3_path, staged, write_bytes, writing
 from pcmil.storage.s3_client import client
 from pcmil.workflows.extraction import Ledger
 from pcmil.workflows.local_extraction import extract_here
+from pcmil.workflows.prediction import backdrop_of
 
 RECIPE = Recipe(encoder="resnet18", weights_sha256="0", pooling="mean", width=3, input_px=32)
 
@@ -406,3 +408,16 @@ def test_an_outage_within_a_shard_is_not_taken_for_damage(bucket, tmp_path, monk
         with pytest.raises(StorageError, match="outage"):
             read_shard(shard)
     assert good >= 2
+
+
+def test_a_map_is_drawn_on_a_remote_slides_own_pixels(bucket):
+    cohort, store = slides_on(bucket, 1), Store("store")
+    extract(cohort, store)
+    shard = store.read("a/é 0")
+    place = shard.info.slide.frame, shard.info.lattice, shard.corners
+    drawn = SlideMap("a", *place, np.ones(len(shard.corners)), {}, 0.5, "", None, "")
+    remote, local = (
+        backdrop_of(c.slides[0], drawn) for c in (cohort, pcmil.Cohort.read("in/c.csv"))
+    )
+    assert remote.from_slide
+    assert np.array_equal(remote.pixels, local.pixels)
