@@ -157,14 +157,16 @@ def sweep(
 
 
 def report(out: PathLike, split: str = "test") -> str:
-    """A run folder's tables, as text. `split` is `test` or `val`."""
+    """Bring a run folder's report.html up to date, and return its tables of `split` as text."""
     from pcmil.workflows import summary
+    from pcmil.workflows.report import refresh_report
     from pcmil.workflows.results import Results
     from pcmil.workflows.run_folder import RunFolder
 
     if split not in ("val", "test"):
         raise SettingsError(f"`split` is {split!r}. Give val or test.")
-    return summary.text(Results(RunFolder(out)), split)
+    results = Results(RunFolder(out))
+    return summary.text(results, refresh_report(results), split)
 
 
 def _stores(plan: "Plan", default: Store) -> dict[str | None, Store]:

@@ -132,7 +132,7 @@ def sweep(
 
 @app.command()
 def report(out: a.Out, split: Annotated[str, typer.Option(help="test or val.")] = "test") -> None:
-    """Print a run folder's table again."""
+    """Print a run folder's table again, and rebuild its report.html if that is stale."""
     print(pcmil.report(out, split))
 
 

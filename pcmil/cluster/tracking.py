@@ -19,7 +19,9 @@ from pcmil.storage import fingerprint
 from pcmil.workflows import summary
 from pcmil.workflows.results import Results
 from pcmil.workflows.run_folder import (
+    EXPORTS,
     TABLES,
+    ReportRecord,
     RunFolder,
     RunRecord,
     StoredScores,
@@ -43,12 +45,12 @@ class Mirror:
             with self._attempt():
                 self._log_trial(trial, record)
 
-    def log_results(self, results: Results) -> None:
+    def log_results(self, results: Results, report: ReportRecord) -> None:
         for trial in results.records:
             self.log_trial(results.run, trial)
         if self._is_up:
             with self._attempt():
-                self._log_results(results)
+                self._log_results(results, report)
 
     @contextmanager
     def _attempt(self) -> Iterator[None]:
@@ -119,9 +121,9 @@ class Mirror:
         self._client.set_terminated(run)
         self._logged.add(trial.id)
 
-    def _log_results(self, results: Results) -> None:
-        client, run, note = self._client, self._parent, summary.markdown(results)
-        state = fingerprint([trial.id for trial in results.records], len(self._run.trials), note)
+    def _log_results(self, results: Results, report: ReportRecord) -> None:
+        client, run, note = self._client, self._parent, summary.markdown(results, report)
+        state = fingerprint(report.source, report.files, note)
         if client.get_run(run).data.tags.get("pcmil.state") == state:
             return
         points = _final_points(results.records[results.winner])
@@ -130,6 +132,9 @@ class Mirror:
         for path in sorted(self._folder.path.glob("*")):
             if path.name in ("run.json", *TABLES):
                 client.log_artifact(run, str(path))
+        for name in report.files:
+            within = EXPORTS if name.startswith(EXPORTS) else None
+            client.log_artifact(run, str(self._folder.path / name), within)
         client.log_artifacts(run, str(self._folder.best), "best")
         client.log_text(run, note, "table.md")
         client.set_tag(run, "mlflow.note.content", note[:MAX_NOTE_CHARACTERS])

@@ -13,6 +13,7 @@ from pcmil.reports.console import complain, progress, say, warn
 from pcmil.storage import exclusive
 from pcmil.workflows.bag_counts import count_bags, describe_counts
 from pcmil.workflows.experiment import Experiment, Stores, prepare
+from pcmil.workflows.report import write_report
 from pcmil.workflows.results import Results
 from pcmil.workflows.run_folder import RunFolder, RunRecord, Trial
 from pcmil.workflows.search import Search
@@ -58,8 +59,8 @@ def complete_run(
             from pcmil.workflows.advice import advise
 
             advise(results, experiment, stores)
-        if run.mirror:
-            run.mirror.log_results(results)
+        if run.mirror:  # a run that is not tracked is not kept, so needs no report
+            run.mirror.log_results(results, write_report(results))
     if run.failed:
         raise _incomplete(run)
     return results

@@ -11,8 +11,13 @@ _READ_AS_A_FORMULA = re.compile(r"[=+\-@\t\r']")
 
 
 def write_csv(path: Path, table: pd.DataFrame) -> None:
+    write_bytes(path, as_csv(table))
+
+
+def as_csv(table: pd.DataFrame) -> bytes:
     """Text that could start a formula gets a leading apostrophe, which `unquoted` removes."""
-    write_bytes(path, table.map(_quoted).to_csv(index=False, lineterminator="\n").encode())
+    quoted = table.map(_quoted).rename(columns=_quoted)
+    return quoted.to_csv(index=False, lineterminator="\n").encode()
 
 
 def unquoted(cell: str) -> str:

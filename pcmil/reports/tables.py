@@ -8,6 +8,7 @@ import pandas as pd
 from pcmil.evaluation.metrics import METRICS
 
 MISSING = "n/a"
+SPLIT_NAMES = {"val": "validation", "test": "test"}
 
 
 def context_tables(
@@ -20,8 +21,7 @@ def context_tables(
     tables = {}
     for metric in metrics:
         groups = rows[rows["metric"] == metric].groupby(keys, sort=False)
-        unit = ", %" if METRICS[metric].is_share else ""
-        tables[f"{METRICS[metric].title} on {split}{unit}"] = pd.DataFrame(
+        tables[titled(metric, f" on {split}")] = pd.DataFrame(
             dict(zip(keys, names, strict=True))
             | {c: _cell(group.loc[group["context"] == c, "value"], metric) for c in contexts}
             for names, group in groups
@@ -41,6 +41,15 @@ def shown(value: float, metric: str) -> str:
     if pd.isna(value):
         return MISSING
     return f"{100 * value:.1f}" if METRICS[metric].is_share else f"{value:.3f}"
+
+
+def signed(value: float, metric: str) -> str:
+    size = shown(abs(value), metric)
+    return size if size == MISSING or not float(size) else f"{'-' if value < 0 else '+'}{size}"
+
+
+def titled(metric: str, more: str = "", unit: str = "%") -> str:
+    return METRICS[metric].title + more + (f", {unit}" if METRICS[metric].is_share else "")
 
 
 def _cell(values: pd.Series, metric: str) -> str:
@@ -66,4 +75,4 @@ def as_markdown(tables: dict[str, pd.DataFrame]) -> str:
 
 def inert(text: object) -> str:
     """Markdown that shows `text` as it is."""
-    return re.sub(r"([\\`*_\[\]<>|&!#~])", r"\\\1", " ".join(str(text).split()))
+    return re.sub(r"([\\`*_\[\]<>|&!#~$])", r"\\\1", " ".join(str(text).split()))

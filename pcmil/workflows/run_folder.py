@@ -1,24 +1,26 @@
 """A run folder: the record of a sweep or of one training run. docs/formats.md describes it."""
 
+import hashlib
 import math
 import shutil
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import pandas as pd
+from pydantic import StringConstraints
 
 from pcmil.cohort.entry import Slide, parse_split
 from pcmil.cohort.folds import Fold
 from pcmil.cohort.tables import read_table
-from pcmil.errors import StoreError
+from pcmil.errors import PcmilError, StoreError
 from pcmil.evaluation.metrics import Scores
 from pcmil.mil.model_files import read_model_record
 from pcmil.mil.settings import TrainSettings
 from pcmil.mil.tasks.registry import AnyTask
 from pcmil.reports.spreadsheets import unquoted, write_csv
 from pcmil.settings import Settings
-from pcmil.storage import PathLike, local_path, read_versioned, write_json
+from pcmil.storage import PathLike, local_path, read_versioned, write_bytes, write_json
 from pcmil.workflows.search_settings import SearchSettings
 
 FORMAT = 1
@@ -32,6 +34,7 @@ TABLES = (
     NEXT_FILE,
 )
 FOLDS_FILE = "folds.csv"
+REPORT_FILE, REPORT_RECORD, EXPORTS = "report.html", "report.json", "tables"
 PREDICTIONS_FILE = "predictions.parquet"
 
 # A search's finalists are confirmed beside a slide-only baseline, which may be one of them.
@@ -107,6 +110,17 @@ class TrialRecord(Settings):
         return from_stored(self.epochs[self.epochs[:epoch][-1].best - 1].val)
 
 
+# What report.json lists gets deleted, so it can name nothing but a report's files.
+_ReportPath = Annotated[str, StringConstraints(pattern=rf"^({REPORT_FILE}|{EXPORTS}/\w+\.\w+)$")]
+
+
+class ReportRecord(Settings):
+    format: int = FORMAT
+    source: str  # a fingerprint of what it was made from
+    verdict: list[str]
+    files: dict[_ReportPath, str]  # the SHA-256 of each
+
+
 def to_stored(scores: dict[str, Scores]) -> StoredScores:
     return {
         c: {m: None if math.isnan(v) else v for m, v in row.items()} for c, row in scores.items()
@@ -134,7 +148,8 @@ class RunFolder:
         if self.record_path.exists():
             self.record()
             return
-        for name in (*TABLES, FOLDS_FILE, self.split_path.name, self.best.name):
+        report = (REPORT_FILE, REPORT_RECORD, EXPORTS)
+        for name in (*TABLES, *report, FOLDS_FILE, self.split_path.name, self.best.name):
             if (self.path / name).exists():
                 raise StoreError(
                     f"{self.path} holds {name} but is no pcmil run folder. Choose another folder."
@@ -151,7 +166,26 @@ class RunFolder:
             shutil.rmtree(self.best, ignore_errors=True)
             for name in TABLES:
                 (self.path / name).unlink(missing_ok=True)
+            self._remove_report()
         write_json(self.record_path, record.model_dump())
+
+    def report(self) -> ReportRecord | None:
+        try:
+            return ReportRecord.model_validate(read_versioned(self.path / REPORT_RECORD, FORMAT))
+        except (PcmilError, ValueError, OSError):
+            return None
+
+    def replace_report(
+        self, source: str, verdict: list[str], files: Mapping[str, bytes]
+    ) -> ReportRecord:
+        self._remove_report()
+        hashes = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
+        record = ReportRecord(source=source, verdict=verdict, files=hashes)
+        # First, so that a kill leaves no file that is not listed.
+        write_json(self.path / REPORT_RECORD, record.model_dump())
+        for name, content in files.items():
+            write_bytes(self.path / name, content)
+        return record
 
     def write_splits(self, slides: Sequence[Slide], folds: Mapping[int | None, Fold]) -> None:
         (self.path / FOLDS_FILE).unlink(missing_ok=True)
@@ -185,6 +219,12 @@ class RunFolder:
     def finish(self, trial: Trial, record: TrialRecord) -> None:
         """A trial's last write, which marks it as done."""
         write_json(self.trials / trial.id / "trial.json", record.model_dump())
+
+    def _remove_report(self) -> None:
+        """Files that the user put among the tables stay."""
+        record = self.report()
+        for name in (REPORT_FILE, *(record.files if record else ()), REPORT_RECORD):
+            (self.path / name).unlink(missing_ok=True)
 
     def _split_rows(self) -> dict[str, tuple[str, Any]]:
         if not self.split_path.exists():
