@@ -56,7 +56,7 @@ def coverage(patients, separations, repeats, seed, resamples=RESAMPLES):
             for who, labels, logits in contexts
         )
         _, cancer, logits = contexts[0]
-        picks = rng.integers(len(cancer), size=(resamples // 4, len(cancer)))
+        picks = rng.integers(len(cancer), size=(resamples, len(cancer)))
         counts = np.array([np.bincount(row, minlength=len(cancer)) for row in picks], float)
         by_region = binary_metrics(cancer, logits[0], counts)
         for metric, truth in TRUTHS.items():

@@ -173,7 +173,10 @@ def test_a_foreign_folders_report_is_left_alone(planted, name):
 def test_a_failed_seed_is_named_and_its_row_is_not_scored(out):
     failed = next(t for t in RunFolder(out).record().trials if t.name == "Pooled")
     shutil.rmtree(out / "trials" / failed.id)
+    warning = {"warnings": ["α 80/12/4/4: /home/me/outlines/s1.xml is empty."]}
+    RunFolder(out).plan(RunFolder(out).record().model_copy(update=warning))
     pcmil.report(out)
+    assert "α 80/12/4/4: s1.xml is empty." in (out / "report.html").read_text()
     assert "A trial of Pooled failed" in (out / "report.html").read_text()
     assert "Pooled,not finished," in (out / "tables/auc.csv").read_text()
 
@@ -208,6 +211,14 @@ def test_the_verdict_judges_validations_winner_by_patients_and_seeds(out, by_see
     plant(out, ODD, by_seed)
     assert opening().startswith(f"The winner on validation is {ODD}.")
     assert f"against Plain: {judgement}" in opening()
+
+
+def test_one_seed_is_not_enough(out):
+    plant(out, ODD, (0.9, 0.9))
+    record = RunFolder(out).record()
+    first = [trial for trial in record.trials if trial.settings.seed == 0]
+    RunFolder(out).plan(record.model_copy(update={"trials": first}))
+    assert "better on this seed, but one seed cannot show" in opening()
 
 
 def test_a_baseline_that_wins_claims_no_gain(out):
@@ -256,7 +267,7 @@ def test_a_search_shows_its_progress_and_advice_and_tests_only_finalists(planted
     assert {"landscape", "epochs", "annotated", "annotate_next"} <= parts_of()
     assert pd.read_csv("out/tables/annotate_next.csv")["Slide"].tolist() == ["s00"]
     assert pd.read_csv("out/tables/intervals.csv")["alpha"].nunique() <= 2
-    assert "beyond noise" not in opening()
+    assert opening().startswith("The winner of the search on validation is")
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,7 @@ def test_a_sweep_writes_prints_and_mirrors_the_table_then_extends(arguments, cli
     assert sorted(point.step for point in curve) == [1, 2, 3]
     assert "| 40/20/20/20 |" in parent.data.tags["mlflow.note.content"]
     artifacts = {artifact.path for artifact in client.list_artifacts(parent.info.run_id)}
-    assert {"results.csv", "table.md", "best"} <= artifacts
+    assert {"results.csv", "table.md", "best", "report.html", "tables"} <= artifacts
 
     written = {path: path.stat().st_mtime_ns for path in Path("out/trials").glob("*/*")}
     extended = pcmil.sweep(*arguments, "out", seed=[0, 1, 2])

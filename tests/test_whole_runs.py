@@ -78,7 +78,8 @@ def unbroken(tmp_path_factory, arguments):
     folder = tmp_path_factory.mktemp("unbroken")
     outcome = run_pcmil(*arguments, cwd=folder)
     assert outcome.returncode == 0, outcome.stderr
-    assert len(outputs(folder)) == 2 * 8 + 1 + 4 * 6 + 5
+    assert sum("tables/" not in name for name in outputs(folder)) == 2 * 8 + 1 + 4 * 6 + 7
+    assert {"out/report.html", "out/tables/intervals.csv"} <= outputs(folder).keys()
     return outputs(folder)
 
 

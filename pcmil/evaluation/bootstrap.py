@@ -13,7 +13,7 @@ import numpy as np
 from pcmil.evaluation.metrics import Sampled
 from pcmil.storage import fingerprint
 
-RESAMPLES = 1000
+RESAMPLES = 500  # intervals need their spread, not their tails
 WEIGHTS_AT_ONCE = 1 << 20
 _ONLY_CLASS = {
     **dict.fromkeys(("specificity", "specificity_at_val_98"), 0),

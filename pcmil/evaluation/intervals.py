@@ -33,7 +33,7 @@ class Interval(NamedTuple):
 
     @property
     def excludes_zero(self) -> bool:
-        return self.low > 0 or self.high < 0
+        return bool(self.low > 0 or self.high < 0)
 
 
 def interval(draws: Draws, metric: str) -> Interval:

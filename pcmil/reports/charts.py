@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from pcmil.evaluation.curves import Curve
@@ -125,7 +124,7 @@ def _squares(
             for axis in (axes.xaxis, axes.yaxis):
                 axis.set_ticks([0, 0.5, 1], ["0", "0.5", "1"])
         row[0].set_ylabel(up)
-        keys = [Line2D([], [], color=c, linestyle=d, label=n) for n, c, d, _ in MODELS[:models]]
+        keys = [row[0].plot([], d, color=c, label=n)[0] for n, c, d, _ in MODELS[:models]]
         if models > 1:
             figure.legend(
                 handles=keys, loc="center left", bbox_to_anchor=(0.07 + 0.205 * len(row), 0.5)

@@ -27,15 +27,11 @@ class Estimate:
     interval: Interval  # of the mean over seeds, for other patients
     by_seed: tuple[float, ...]
     is_fragile: bool  # the interval is known to be too narrow
+    is_beyond_noise: bool = False  # of a difference on test
 
     @property
     def seed_sd(self) -> float:
         return float(np.std(self.by_seed, ddof=1)) if len(self.by_seed) > 1 else math.nan
-
-    @property
-    def is_beyond_noise(self) -> bool:
-        """For a difference."""
-        return self.interval.excludes_zero and seeds_agree(self.by_seed) and not self.is_fragile
 
 
 class _Statistic(NamedTuple):
@@ -80,8 +76,9 @@ class Estimates:
         assert row.baseline
         own, other = (self._statistic(each, key, dataset) for each in (row, row.baseline))
         by_seed = tuple(v - other.by_seed.get(s, other.draws.value) for s, v in own.by_seed.items())
-        apart = difference(own.draws, other.draws, key[1])
-        return Estimate(apart, by_seed, _is_fragile(own, key[1]))
+        apart, is_fragile = difference(own.draws, other.draws, key[1]), _is_fragile(own, key[1])
+        is_real = apart.excludes_zero and seeds_agree(by_seed) and not is_fragile
+        return Estimate(apart, by_seed, is_fragile, is_real and self.split == "test")
 
     def _statistic(self, row: Row, key: Key, dataset: str | None) -> _Statistic:
         if (row.trials, dataset) not in self._drawn:

@@ -194,8 +194,8 @@ def _cell(estimate: Estimate, metric: str, is_difference: bool = False, shade: s
     value, low, high, is_flat = estimate.interval
     if math.isnan(value):
         return Cell(MISSING)
-    spell, is_real = signed if is_difference else shown, is_difference and estimate.is_beyond_noise
-    marks = "*" * is_real + "†" * (is_flat and not math.isnan(low)) + "‡" * estimate.is_fragile
+    spell, is_flat = signed if is_difference else shown, is_flat and not math.isnan(low)
+    marks = "*" * estimate.is_beyond_noise + "†" * is_flat + "‡" * estimate.is_fragile
     limits = "no interval" if math.isnan(low) else f"{spell(low, metric)} to {spell(high, metric)}"
     seeds = "" if math.isnan(estimate.seed_sd) else f"SD {shown(estimate.seed_sd, metric)}"
     return Cell(spell(value, metric) + marks, limits, seeds, shade)

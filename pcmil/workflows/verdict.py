@@ -15,7 +15,8 @@ def verdict(results: Results, rows: Rows, estimates: Estimates) -> list[str]:
     key, judged = (estimates.headline, metric), estimates.judged
     where = f"mean of {', '.join(judged)}" if len(judged) > 1 else judged[0]
     what, score = f"{_in_a_sentence(metric)} ({where})", estimates.score(winner, key)
-    if len(rows.trained) == 1:
+    is_contest = len(rows.trained) > 1 or results.run.search
+    if not is_contest:
         won = f"Only {winner.label} was scored, so nothing is compared"
     elif winner not in rows.trained:
         won = "The folds chose different settings on validation"
@@ -31,7 +32,7 @@ def verdict(results: Results, rows: Rows, estimates: Estimates) -> list[str]:
         return [f"{won}. The test split lacks {results.task.needs}, so it cannot be judged."]
     scored = f"{what} is {_percent(score.interval.value, metric)}"
     if not winner.baseline:
-        if len(rows.trained) > 1 and winner.trials == rows.reference.trials:
+        if is_contest and winner.trials == rows.reference.trials:
             won += ", the baseline itself, so no gain over it is claimed"
         return [f"{won}. Its test {scored} ({_limits(score, metric, False)})."]
     gain, whose = estimates.gain(winner, key), "Its" if winner in rows.trained else "Their"
