@@ -93,6 +93,7 @@ def test_the_long_tables_hold_the_means_of_results_csv_and_their_differences(out
     assert own["value"].to_numpy() == pytest.approx(by_seed.mean(axis=1), abs=1e-6)
     assert own["seed_sd"].to_numpy() == pytest.approx(by_seed.std(axis=1), abs=1e-6)
     assert ((own["low"] <= own["value"]) & (own["value"] <= own["high"])).all()
+    assert set(own[own["few_cancers"]].reset_index()["metric"]) == {"specificity_at_98"}
     apart = by_seed.loc[f"'{ODD}"] - by_seed.loc["Plain"]
     gain = gains.loc[f"'{ODD}"].loc[apart.index]
     assert set(gain["baseline"]) == {"Plain"}

@@ -37,7 +37,7 @@ class Estimate:
 class _Statistic(NamedTuple):
     draws: Draws
     by_seed: dict[int, float]
-    cancers: float  # bags, in a typical fold
+    cancers: float  # patients, in a typical fold
 
 
 class Estimates:
@@ -109,9 +109,10 @@ class Estimates:
             outcomes = predictions.outcomes(context)
             labels, score = outcomes.labels, partial(predictions.sampled, context, outcomes)
             strata = predictions.task.strata(labels) if len(labels) else labels
+            cancers = len(set(outcomes.patients[labels == 1]))
             for metric, draws in self._bootstrap.draw(score, outcomes.patients, strata).items():
                 by_seed = {trial.settings.seed: draws.value}
-                drawn[context, metric] = _Statistic(draws, by_seed, (labels == 1).sum())
+                drawn[context, metric] = _Statistic(draws, by_seed, cancers)
         return drawn
 
 

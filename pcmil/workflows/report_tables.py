@@ -26,7 +26,7 @@ _MARKS = {
     "*": "* Beyond noise across both patients and seeds, not corrected for multiplicity.",
     "†": "† No resample changed it or a score behind it, so the interval rests on the number of "
     "patients.",
-    "‡": f"‡ Under {CANCERS_FOR_S98} cancer bags: the score flatters, and its interval may miss.",
+    "‡": f"‡ Under {CANCERS_FOR_S98} cancer patients: the score flatters; its interval may miss.",
 }
 _Scored = tuple[Sequence[str], Row, Sequence[Estimate]]  # a line's labels, row and cells
 
