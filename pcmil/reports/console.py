@@ -28,7 +28,10 @@ def complain(message: str) -> None:
 
 @contextmanager
 def progress(title: str, total: int, unit: str) -> Iterator[Callable[[int], None]]:
-    """Yield a function that counts finished work: a bar on a terminal, or lines in a log."""
+    """Yield a function that counts finished work: a bar on a terminal, or lines in a log.
+
+    With a `total` of 0 it shows nothing.
+    """
     columns = (TextColumn(title), BarColumn(20), TextColumn("{task.description}"))
     bar = Progress(
         *columns,
@@ -42,6 +45,8 @@ def progress(title: str, total: int, unit: str) -> Iterator[Callable[[int], None
 
     def advance(amount: int) -> None:
         nonlocal done, logged
+        if not total:
+            return
         done, now = done + amount, time.monotonic()
         rate = max(done, 1) / max(now - start, 1e-3)
         speed = f"{rate:,.1f} {unit}/s" if rate >= 1 else f"{60 * rate:.1f} {unit}/min"
