@@ -76,7 +76,7 @@ def notes(results: Results, split: str) -> Iterator[str]:
     if len(by_fold) > 1 and len(results.groups) > 1:
         honest = results.scores(results.winners_within_folds, "test")
         metric = results.objective.metric
-        value = fmean(each["mean"][metric] for each in honest)
+        value = fmean(each[c][metric] for each in honest for c in results.objective.contexts)
         yield (
             "That choice pools the folds' validation patients, whom other folds test. With each "
             f"fold choosing on its own, the mean test {title} is {shown(value, metric)}."
