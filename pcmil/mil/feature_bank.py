@@ -1,9 +1,14 @@
 """Shards, decoded once into one memory map that every epoch and every trial shares."""
 
+import os
 import shutil
+import threading
+import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +19,8 @@ from pcmil.errors import StoreError
 from pcmil.features.store import Store
 from pcmil.storage import writing
 
+DECODERS = 8  # each holds a slide; more would only wait to write
+
 
 @dataclass(frozen=True)
 class FeatureBank:
@@ -21,23 +28,32 @@ class FeatureBank:
     width: int
     spans: dict[str, slice]
     sums: dict[str, np.ndarray]  # of each slide's features, with the sum of all squares last
+    token: str = field(default_factory=lambda: uuid.uuid4().hex)  # a path may be used again
+    is_original: bool = True
 
     @classmethod
     def build(cls, store: Store, slide_ids: Sequence[str], path: Path) -> "FeatureBank":
-        width, spans, sums, rows = store.recipe.width, {}, {}, 0
-        size = 2 * width * sum(store.info(name).tiles for name in slide_ids)
+        width = store.recipe.width
+        ends = [0, *accumulate(store.info(name).tiles for name in slide_ids)]
+        spans = {name: slice(*pair) for name, pair in zip(slide_ids, pairwise(ends), strict=True)}
+        size, writer = 2 * width * ends[-1], threading.Lock()
         path.parent.mkdir(parents=True, exist_ok=True)
         if size > shutil.disk_usage(path.parent).free:
             raise StoreError(
                 f"Training needs {size / 1e9:,.1f} GB of scratch space in {path.parent}. Free "
                 "some, or give a run folder on a larger disk."
             )
-        with writing(path, durable=False) as file:
-            for slide_id in slide_ids:
-                features = store.read(slide_id).features
+
+        def decode(slide_id: str) -> np.ndarray:
+            features = store.read(slide_id).features
+            with writer:
+                file.seek(2 * width * spans[slide_id].start)
                 file.write(features.data)
-                spans[slide_id], sums[slide_id] = slice(rows, rows + len(features)), _sums(features)
-                rows += len(features)
+            return _sums(features)
+
+        decoders = min(DECODERS, os.cpu_count() or 1)
+        with writing(path, durable=False) as file, ThreadPoolExecutor(decoders) as threads:
+            sums = dict(zip(slide_ids, threads.map(decode, slide_ids), strict=True))
         return cls(path, width, spans, sums)
 
     def statistics(self, slide_ids: Sequence[str]) -> tuple[np.ndarray, float]:
@@ -52,7 +68,8 @@ class FeatureBank:
 
     def __getstate__(self) -> dict[str, Any]:
         """A worker gets the path and maps the file itself."""
-        return {key: value for key, value in vars(self).items() if key != "_rows"}
+        state = {key: value for key, value in vars(self).items() if key != "_rows"}
+        return state | {"is_original": False}
 
     @cached_property
     def _rows(self) -> np.ndarray:
