@@ -8,6 +8,7 @@ from torch import nn
 
 from pcmil.mil.backbones.base import dropout
 from pcmil.mil.backbones.registry import backbone_class
+from pcmil.mil.gpu import Features, full_precision, on_device
 from pcmil.mil.regions import Bags
 from pcmil.mil.settings import TrainSettings
 
@@ -23,27 +24,33 @@ class Network(nn.Module):
         self.register_buffer("scale", torch.ones(()))
         self._outputs, self._input_dropout = outputs, settings.input_dropout
 
-    def forward(self, features: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
+    @full_precision()
+    def forward(self, features: Features) -> tuple[torch.Tensor, torch.Tensor]:
         """One bag's stored features to its logits, and one attention value a tile."""
-        return self.backbone(self._inputs(features))
+        return self.backbone(self.inputs(features))
 
     def training_loss(
         self,
-        features: np.ndarray,
+        features: Features,
         bag_loss: Callable[[torch.Tensor], torch.Tensor],
         label: int | None,
     ) -> torch.Tensor:
-        return self.backbone.training_loss(self._inputs(features), bag_loss, label)
+        return self.backbone.training_loss(self.inputs(features), bag_loss, label)
 
     @torch.inference_mode()
-    def score_slide(self, features: np.ndarray, bags: Mapping[str, Bags]) -> dict[str, np.ndarray]:
+    @full_precision()
+    def score_slide(self, features: Features, bags: Mapping[str, Bags]) -> dict[str, np.ndarray]:
         """The (bags, outputs) logits of one slide, by context."""
         self.eval()
         found = {c: (torch.tensor(each.member), len(each)) for c, each in bags.items() if len(each)}
-        logits = self.backbone.score_bags(self._inputs(features), list(found.values()))
+        logits = self.backbone.score_bags(self.inputs(features), list(found.values()))
         scored = {c: each.double().numpy() for c, each in zip(found, logits, strict=True)}
         return {context: scored.get(context, np.empty((0, self._outputs))) for context in bags}
 
-    def _inputs(self, features: np.ndarray) -> torch.Tensor:
-        values = torch.tensor(features, device=self.mean.device).float()
-        return dropout(values.sub_(self.mean).div_(self.scale), self._input_dropout, self.training)
+    def inputs(self, features: Features) -> torch.Tensor:
+        """What the backbone is given."""
+        values = on_device(features, self.mean.device).to(torch.float32, copy=True)
+        return self.thinned(values.sub_(self.mean).div_(self.scale))
+
+    def thinned(self, standardised: torch.Tensor) -> torch.Tensor:
+        return dropout(standardised, self._input_dropout, self.training)

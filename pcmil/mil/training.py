@@ -4,7 +4,6 @@ import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +13,8 @@ from pcmil.evaluation.metrics import Scores
 from pcmil.evaluation.selection import rank
 from pcmil.mil.bags import SlideBags
 from pcmil.mil.feature_bank import FeatureBank
+from pcmil.mil.gpu import features_on, full_precision
+from pcmil.mil.learners import Learner, learner_for
 from pcmil.mil.network import Network
 from pcmil.mil.predictions import Predictions
 from pcmil.mil.sampling import TrainingBags
@@ -47,18 +48,18 @@ def train_epochs(
 ) -> Iterator[Epoch]:
     """Yield after each epoch, until early stopping or the last. No test slide comes in here."""
     network = _untrained(bags, bank, settings, pretrained).to(device)
-    optimizer = torch.optim.AdamW(
-        network.parameters(), settings.lr, weight_decay=settings.weight_decay, fused=True
-    )
+    features_of = features_on(device, bank)
+    learner = learner_for(network, bags, features_of, settings)
     best, may_be_kept, updates = None, False, 0
     for number in range(1, settings.epochs + 1):
-        with _seeded(settings.seed, number, device) as rng:
+        with _seeded(settings.seed, number, device) as rng, full_precision():
+            network.train()
             drawn = bags.draw(settings.balance, rng)
             batches = np.split(drawn, range(settings.accumulate, len(drawn), settings.accumulate))
             rates = learning_rates(settings, number, len(batches))
-            loss = _train_on(network, optimizer, bags, batches, rates, bank, settings.clip_norm)
+            loss = _train_on(learner, batches, rates)
         updates += len(batches)
-        predictions = score(network, bags.task, validation, bank.__getitem__)
+        predictions = score(network, bags.task, validation, features_of)
         scores = predictions.scores(patients=False)
         # Only the contexts that were trained on, so a slide-only model sees no region's label.
         standing = rank([scores], bags.contexts, settings.metric)
@@ -98,38 +99,13 @@ def _untrained(
     return network
 
 
-def _train_on(
-    network: Network,
-    optimizer: torch.optim.Optimizer,
-    bags: TrainingBags,
-    batches: Sequence[np.ndarray],
-    rates: np.ndarray,
-    bank: FeatureBank,
-    clip_norm: float | None,
-) -> float:
+def _train_on(learner: Learner, batches: Sequence[np.ndarray], rates: np.ndarray) -> float:
     """One update a batch, whose bags go through one at a time. Return the mean loss."""
-    network.train()
-    task = bags.task
-    targets = torch.tensor(
-        task.targets(bags.label), dtype=torch.float32, device=network.mean.device
-    )
-    total = targets.new_zeros(())
     for batch, rate in zip(batches, rates.tolist(), strict=True):
         for index in batch.tolist():
-            slide, context = bags.slides[bags.slide[index]], bags.slide_contexts[bags.slide[index]]
-            features = bank[slide.slide.slide_id]
-            if context != "slide":
-                features = features[slide.bags[context].tiles_of(bags.bag[index])]
-            label = int(bags.label[index]) if task.classes else None
-            loss = network.training_loss(features, partial(task.loss, target=targets[index]), label)
-            (loss / len(batch)).backward()
-            total += loss.detach()
-        if clip_norm:
-            torch.nn.utils.clip_grad_norm_(network.parameters(), clip_norm)
-        optimizer.param_groups[0]["lr"] = rate
-        optimizer.step()
-        optimizer.zero_grad()
-    return float(total) / sum(map(len, batches))
+            learner.add_gradient(index, len(batch))
+        learner.update(rate)
+    return learner.take_loss() / sum(map(len, batches))
 
 
 @contextmanager
@@ -137,7 +113,10 @@ def _seeded(seed: int, epoch: int, device: str) -> Iterator[np.random.Generator]
     """Randomness that depends on the seed and epoch alone, and leaves the caller's as it was."""
     rng = np.random.default_rng([seed, epoch, 1])
     with torch.random.fork_rng(devices=[torch.cuda.current_device()] if device == "cuda" else []):
-        torch.manual_seed(int(rng.integers(2**63)))
+        start = int(rng.integers(2**63))
+        torch.default_generator.manual_seed(start)  # torch.manual_seed would reach every GPU
+        if device == "cuda":
+            torch.cuda.manual_seed(start)
         # A confident model's gradients fall to subnormal numbers, which slow a CPU many times over.
         torch.set_flush_denormal(True)
         try:

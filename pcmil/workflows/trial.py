@@ -8,6 +8,7 @@ import pandas as pd
 from pcmil.evaluation.objective import Objective, Standing
 from pcmil.mil.bags import SlideBags
 from pcmil.mil.feature_bank import FeatureBank
+from pcmil.mil.gpu import features_on
 from pcmil.mil.model import Model
 from pcmil.mil.model_files import marks_of
 from pcmil.mil.scoring import score
@@ -56,7 +57,7 @@ def run_trial(experiment: Experiment, banks: Banks, job: Job, device: str) -> It
     predictions = {"val": best.validation}
     if trial.stage != "search":  # of a search, only the finalists see the test split
         test = experiment.split(settings, "test")
-        predictions["test"] = score(best.network, bags.task, test, bank.__getitem__)
+        predictions["test"] = score(best.network, bags.task, test, features_on(device, bank))
     calibration = best.validation.fit_calibration()
     predictions = {split: replace(p, calibration=calibration) for split, p in predictions.items()}
     seen = {
