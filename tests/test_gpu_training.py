@@ -23,6 +23,8 @@ from pcmil.workflows.run_folder import PREDICTIONS_FILE, RunFolder
 from pcmil.workflows.trial import Job, build_banks, run_trial
 
 NAMES = [name for name in BUILT_IN if name != FEATHER]  # which is the class of abmil
+# torch's fused attention sums their gradients in no fixed order, so they repeat only to rounding.
+UNORDERED = ("transmil", "rrt-nystrom", "transformer", "ilra")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 NO_DROPOUT = {"dropout": 0, "input_dropout": 0}
@@ -152,7 +154,8 @@ def test_a_trial_does_not_depend_on_what_ran_before_it(large, regional, backbone
     regional.run(seed=1, accumulate=3, epochs=1)
     torch.manual_seed(123)
     state = torch.cuda.get_rng_state()
-    np.testing.assert_array_equal(large.outcome(backbone=backbone), first)
+    rounding = 2e-3 if backbone in UNORDERED else 0
+    np.testing.assert_allclose(large.outcome(backbone=backbone), first, rtol=0, atol=rounding)
     assert torch.equal(torch.cuda.get_rng_state(), state)
 
 

@@ -14,7 +14,7 @@ FeaturesOf = Callable[[str], Features]  # by slide id
 
 # Left free for the work of this process, and of others that share the card.
 SPARE_SHARE = 0.25
-SPARE_BYTES_A_TILE = 100_000  # of the largest slide
+SPARE_BYTES_A_TILE = 100_000  # of the largest slide; the Transformer's step takes 77,000
 
 _resident: dict[str, dict[str, torch.Tensor]] = {}  # by a bank's token; the last one used
 
