@@ -95,7 +95,10 @@ def plan(store, options, folder):
     planned = [each.settings for each in plan_sweep(find_sweep("alpha"), overrides).trials]
     chosen = np.linspace(0, len(planned) - 1, min(options.mixes, len(planned))).astype(int)
     slides = [make_bags(tiles, planned[0], Binary()) for tiles in store.tiles.values()]
-    features = FeatureSet(store.recipe, slides, {name: name for name in store.tiles}, "synthetic")
+    identities = {name: name for name in store.tiles}
+    features = FeatureSet(
+        recipe=store.recipe, slides=slides, identities=identities, digest="", encoder_weights=None
+    )
     fold = Fold({each.slide.slide_id: each.slide.split for each in slides}, [])
     experiment = Experiment(RunFolder(folder), Binary(), {None: features}, {None: fold}, [])
     return experiment, [experiment.identify(planned[index]) for index in chosen]
