@@ -34,7 +34,7 @@ class Task(Settings):
     @classmethod
     def of(cls, slides: Sequence[Slide], settings: "TrainSettings") -> Self:
         """The task that these slides' labels pose."""
-        return cls()
+        return cls.model_validate({})
 
     def fitted(self, labels: np.ndarray) -> Self:
         """With whatever it takes from the training slides' labels."""
