@@ -130,9 +130,10 @@ def test_training_and_predicting_on_s3_give_what_they_give_on_a_disk(bucket, tmp
     upload("in", f"{bucket}/in")
     for root in (bucket, "."):
         pcmil.train(f"{root}/in/cohort.csv", f"{root}/in/store", f"{root}/out/run", epochs=1)
+        pcmil.report(f"{root}/out/run")
         pcmil.predict(f"{root}/out/run", f"{root}/in/store", f"{root}/out/said", maps=False)
     remote = contents(f"{bucket}/out")
-    assert {"run/results.csv", "run/best/model.safetensors", "said/predictions.csv"} <= set(remote)
+    assert {"run/report.html", "run/best/model.safetensors", "said/predictions.csv"} <= set(remote)
     assert remote == {name: Path("out", name).read_bytes() for name in remote}
     assert pcmil.report(f"{bucket}/out/run").replace(bucket, str(tmp_path)) == pcmil.report(
         "out/run"
