@@ -16,10 +16,7 @@ import argparse
 import csv
 import os
 import tempfile
-import threading
 import time
-from collections import deque
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import cv2
@@ -103,43 +100,29 @@ def plain(folder, name, weights):
 def without_ray(folder, name, weights):
     """The steps of pcmil's Ray graph, with threads in place of its tasks and of one actor."""
     from pcmil.features.embedding import load_embedder
-    from pcmil.workflows import extraction
+    from pcmil.workflows.extraction import Ledger
+    from pcmil.workflows.local_extraction import extract_here
     from pcmil.workflows.recipes import ExtractOptions, resolve_recipe
 
-    store, own = pcmil.Store(folder / "store"), threading.local()
+    store, pace = pcmil.Store(folder / "store"), Pace()
     recipe, _ = resolve_recipe(ExtractOptions(encoder=name, weights=weights), store)
     store.adopt(recipe, weights)
-    ledger, ahead, pace = extraction.Ledger(store, print), deque(), Pace()
     cv2.setNumThreads(1)
     if DEVICE == "cuda":
         torch.set_num_threads(1)
 
-    def plan(slide):
-        return extraction.plan_slide(slide, store, recipe, extraction.CHUNK_TILES[DEVICE])
+    def load(expected_tiles):
+        embedder = load_embedder(recipe, weights, DEVICE, expected_tiles=expected_tiles)
 
-    def read(stage, chunk):
-        if getattr(own, "stage", None) != stage:
-            own.stage, own.reader = stage, extraction.ChunkReader(stage)
-        return own.reader.read(chunk)
+        def embed(tiles):
+            features = embedder(tiles)
+            pace.count(len(tiles))
+            return features
 
-    def embed_chunk(stage, chunk, reading):
-        tiles, readable = reading.result()
-        stage.write_chunk(chunk, readable, embed(tiles))
-        pace.count(len(tiles))
-        return stage, chunk
+        return embed
 
-    at_once = extraction.CHUNKS_AT_ONCE[DEVICE]
-    with ThreadPoolExecutor(CORES) as tasks, ThreadPoolExecutor(at_once) as actor:
-        for stage in tasks.map(plan, pcmil.Cohort.read(folder / "cohort.csv")):
-            ledger.planned(stage)
-        chunks = list(ledger.chunks_to_do())
-        embed = load_embedder(recipe, weights, DEVICE, expected_tiles=sum(n for *_, n in chunks))
-        for stage, chunk, _ in chunks:
-            ahead.append(actor.submit(embed_chunk, stage, chunk, tasks.submit(read, stage, chunk)))
-            if len(ahead) > CORES:
-                ledger.chunk_done(*ahead.popleft().result())
-        for work in ahead:
-            ledger.chunk_done(*work.result())
+    slides = pcmil.Cohort.read(folder / "cohort.csv").slides
+    extract_here(slides, recipe, Ledger(store, print), DEVICE, load)
     print(pace.steady())
 
 
