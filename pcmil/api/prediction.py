@@ -110,12 +110,13 @@ def compare(
 def register(out: PathLike, name: str) -> str:
     """Register a run folder's best model in MLflow. Return its address, for `mlflow.pyfunc`."""
     from pcmil.cluster.tracking import Mirror
+    from pcmil.workflows.report import refresh_report
     from pcmil.workflows.results import Results
     from pcmil.workflows.run_folder import RunFolder
 
     results = Results(RunFolder(out))
     mirror = Mirror(results.folder)
-    mirror.log_results(results)
+    mirror.log_results(results, refresh_report(results))
     return register_model(results.folder.trials / results.winner.id, mirror.run_id, name)
 
 

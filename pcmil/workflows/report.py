@@ -3,7 +3,7 @@
 from contextlib import ExitStack, suppress
 from importlib.metadata import version
 
-from pcmil.errors import StoreError
+from pcmil.errors import StorageError, StoreError
 from pcmil.reports.console import warn
 from pcmil.storage import exclusive, fingerprint, sha256_of
 from pcmil.workflows.estimates import Estimates
@@ -33,7 +33,7 @@ def refresh_report(results: Results) -> ReportRecord:
         try:
             lock.enter_context(exclusive(results.folder.path))
             return write_report(results)
-        except (StoreError, OSError) as error:
+        except (StoreError, StorageError, OSError) as error:
             warn(f"The report's files were not written: {error}")
     opening = verdict(results, Rows(results), Estimates(results))
     return ReportRecord(source=_source(results), verdict=opening, files={})
