@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test test-slow lint
 
 demo: .venv/installed
 	$(BIN)/pcmil demo
 
 test: .venv/installed
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --ignore tests/slow --numprocesses 2 --dist loadfile
+
+test-slow: .venv/installed
+	$(BIN)/pytest tests/slow
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -6,7 +6,6 @@
 The plain script makes one read_region call a tile, and uses torchvision's transforms and a
 DataLoader with batches of 64. It is handed the tiles' positions, and writes one file at the end.
 Without COHORT, the demo's synthetic slides are used. A GPU is used if there is one, and
-PCMIL_TUNED_GPU=1 times pcmil's tuned path on it.
 
 The steady rate leaves out the first tenth of the batches. Start-up is all the time that this rate
 does not explain.

@@ -1,6 +1,7 @@
 """Errors that a user can act on. Each message gives the thing, the value and the remedy."""
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 MOST_SHOWN = 20  # problems in one message
 
@@ -41,6 +42,7 @@ class IncompleteError(PcmilError):
     """Some slides or trials failed. Those that finished are saved."""
 
     reasons: Mapping[str, str] = {}  # by slide
+    table: Any = None  # from `predict`: every slide's row
 
     @classmethod
     def of_slides(cls, reasons: Mapping[str, str], total: int) -> "IncompleteError":

@@ -28,11 +28,12 @@ def test_a_planted_temperature_is_recovered(outputs):
     assert found["calibrated_brier"] == pytest.approx(expected)
 
 
-def test_a_few_bags_all_right_do_not_make_a_model_certain():
-    labels, logits = np.repeat([0, 1], 8), np.repeat([-3.0, 3.0], 8)[:, None]
+@pytest.mark.parametrize("shift", [0, 9, -9])
+def test_a_few_bags_all_right_make_a_model_neither_certain_nor_flat(shift):
+    labels, logits = np.repeat([0, 1], 8), np.repeat([-3.0, 3.0], 8)[:, None] + shift
     fitted = calibrate(labels, logits)
     assert fitted.chances(logits)[-1, 1] == pytest.approx(0.9, abs=1e-3)
-    assert fitted.threshold == 0
+    assert fitted.threshold == pytest.approx(shift, abs=1e-3)
     assert calibrate(labels[:8], logits[:8]) is None
 
 

@@ -69,7 +69,9 @@ def test_prediction_gives_the_numbers_that_evaluation_did(run, cli):
     table, model = pd.read_csv("new/predictions.csv"), pcmil.Model.load(out)
     logits, fitted = scored.query("context == 'slide'")["logit"], model.calibration["slide"]
     assert list(table.columns[:3]) == ["slide_id", "probability", "decision"]
-    np.testing.assert_allclose(table["probability"], expit(logits / fitted.temperature), atol=1e-5)
+    np.testing.assert_allclose(
+        table["probability"], expit((logits - fitted.offset) / fitted.temperature), atol=1e-5
+    )
     assert list(table["decision"] == "cancer") == list(logits >= fitted.threshold)
     assert f"{table['probability'][0]:.3f}" in printed
     for row in table.itertuples():
@@ -152,6 +154,37 @@ def test_another_model_or_other_features_never_pass_for_this_ones(run, tmp_path,
     assert "keeps 1 slides of other models" in capsys.readouterr().err
     with pytest.raises(StoreError, match="width 8 against 16"):
         pcmil.predict(out, planted_cohort(tmp_path, slides=2, width=8)[1])
+
+
+def test_a_shard_is_never_taken_for_another_of_its_name(run):
+    _, store, out = run
+    other, shard = pcmil.Store("other"), store.read("s07")
+    other.adopt(store.recipe, None)
+    source = shard.info.slide.model_copy(update={"slide_id": "s06", "mpp_given": True})
+    other.write(shard.of(store.recipe, source, shard.corners, shard.features, unreadable_tiles=3))
+    table = pcmil.predict(out, [store.shard_path("s07"), other.shard_path("s06")])
+    assert table["logit"].nunique() == 1
+    assert table["unreadable_tiles"][1] == 3
+    with pytest.raises(CohortError, match="Several slides are called s06"):
+        pcmil.predict(out, [store, other])
+
+
+def test_a_rerun_keeps_finished_and_edited_files(run):
+    _, store, out = run
+    shard, other = store.shard_path("s06"), next(out.glob("trials/100-*seed1*"))
+    pcmil.predict(out, shard, "new")
+    write_text("new/s06.geojson", "corrected")
+    pcmil.predict(out, shard, "new", maps=False)
+    with pytest.raises(IncompleteError) as caught:
+        pcmil.predict(out, write_cohort("c.csv", [{"slide_id": "s06", "path": "gone.svs"}]), "new")
+    assert caught.value.table["decision"].tolist() == ["failed"]
+    assert pd.read_csv("new/predictions.csv")["probability"].notna().all()
+    with pytest.raises(IncompleteError, match="geojson was edited"):
+        pcmil.predict([out, other], shard, "new")
+    assert Path("new/s06.geojson").read_text() == "corrected"
+    pcmil.predict(out, shard, "bare", maps=False)
+    with pytest.raises(StoreError, match="would be written over"):
+        pcmil.predict(out, shard, write_text("bare/s06.geojson").parent)
 
 
 def test_nothing_of_the_users_is_written_over(run):

@@ -51,6 +51,13 @@ def test_validation_is_carved_from_training_and_never_from_test():
     assert moves == {("train", "train"): 32, ("train", "val"): 4, ("test", "test"): 14}
 
 
+def test_a_named_test_set_gets_no_other_patients():
+    slides = [
+        Slide(f"s{i}", None, str(i % 2), f"p{i}", "test" * (i < 4) or None) for i in range(40)
+    ]
+    assert Counter(s.split for s in assign_splits(slides, {})) == {"test": 4, "val": 4, "train": 32}
+
+
 def test_a_slide_without_a_split_follows_its_patient():
     slides = [Slide("a", None, "1", "P", "test"), Slide("b", None, "1", "p")]
     assert [slide.split for slide in assign_splits(slides, {"p": "train"})] == ["test", "test"]

@@ -55,7 +55,7 @@ def graded_cohort(folder, names=("benign", "Gleason 3", "Gleason 4", "Gleason 5"
         ("benign, gleason3, Gleason 4, GLEASON_5", "pattern"),
         ("negative, 3+3, 3 + 4 = 7, Gleason 7 (4+3), 3+5, 4+4, 5+5", "score"),
         ("0, 1, 2, 3.0, 4, 5", "isup"),
-        ("benign, ISUP 2, isup 4", "isup"),
+        ("ISUP 0, ISUP 2, isup 4", "isup"),
         ("0, 6, 7, 10", "sum"),
         ("0, 3, 4, 5", None),
         ("G1, G2, G3", None),
@@ -177,6 +177,10 @@ def test_survival_recovers_a_planted_hazard_by_patient(tmp_path):
     events = [r["time"] for r in rows if (r["split"], r["event"]) == ("train", "Dead")]
     assert model.task.edges == pytest.approx(np.quantile(events, [0.25, 0.5, 0.75]))
     write_cohort(planted[0], [*read_rows(planted[0])[:-1], read_rows(planted[0])[-1] | {"time": 9}])
+    write_text("a.csv", "slide_id,survival_days,event\na,300,1\n")
+    write_text("b.csv", "slide_id,survival_months,event\nb,10,1\n")
+    pooled = write_text("c.yaml", "sources: [{table: a.csv}, {table: b.csv}]")
+    assert "in days and months" in str(pcmil.check(pooled, slides=False, task="survival"))
     with pytest.raises(CohortError, match="slides of 39 differ in `time`"):
         pcmil.train(*planted, task="survival")
 

@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +19,7 @@ from pcmil.reports.maps.slide_map import MapSettings
 from pcmil.storage import PathLike, exclusive, location
 from pcmil.workflows.model_choice import Chosen
 from pcmil.workflows.prediction_folder import PredictionFolder
-from pcmil.workflows.prediction_inputs import Input, Inputs, read_inputs
+from pcmil.workflows.prediction_inputs import Input, read_inputs
 
 if TYPE_CHECKING:
     from pcmil.mil.model import Model
@@ -47,7 +48,7 @@ def predict(
     with ExitStack() as stack:
         chosen = Chosen.of([_folder_of(each, stack) for each in _listed(model)], ensemble)
         folder = PredictionFolder(location(out or _scratch(stack)))
-        inputs = read_inputs(_listed(slides), folder.path, split, mpp)
+        inputs = read_inputs(_listed(slides), folder.path, split, chosen.splits, mpp)
         embedding = _embedding(folder.path, weights, trust_remote_code)
         return predict_slides(chosen, inputs, folder, embedding, drawing if maps and out else None)
 
@@ -84,13 +85,13 @@ def compare(
                 raise SettingsError(
                     f"{each.folders[0]} scores no regions, so it cannot be compared."
                 )
-        inputs = read_inputs(_listed(slides), out, split)
+        inputs = read_inputs(_listed(slides), out, split, chosen[0].splits)
         outlined = comparison.with_outlines(inputs.slides, location(outlines) if outlines else None)
         stack.enter_context(exclusive(out))
         comparison.claim_folder(out, outlined)
         embedding = _embedding(out, weights, trust_remote_code)
         found, failures = gather_features(
-            chosen[0], Inputs(outlined, inputs.stores), embedding, stack
+            chosen[0], replace(inputs, slides=outlined), embedding, stack
         )
         if failures:
             raise IncompleteError.of_slides(failures, len(outlined))

@@ -20,7 +20,7 @@ from pcmil.reports.maps.slide_map import MapSettings
 from pcmil.storage import exclusive
 from pcmil.workflows.model_choice import Chosen
 from pcmil.workflows.prediction import Predictor, Request
-from pcmil.workflows.prediction_folder import PredictionFolder, Row, as_table
+from pcmil.workflows.prediction_folder import PredictionFolder, Row, as_table, failed_row
 from pcmil.workflows.prediction_inputs import Inputs
 
 # Slides that have their features. Up to this many take less time than starting Ray does.
@@ -40,7 +40,7 @@ def gather_features(
     chosen: Chosen, inputs: Inputs, embedding: Embedding, session: ExitStack
 ) -> tuple[list[Request], dict[str, str]]:
     """The slides that have features, and why each of the others has none."""
-    for store in inputs.stores:
+    for store in inputs.all_stores:
         chosen.require_recipe(store.recipe, store.path)
     found, own = inputs.stored(), embedding.store
     lacking = [slide for slide in inputs.slides if slide.slide_id not in found]
@@ -81,7 +81,7 @@ def predict_slides(
 ) -> pd.DataFrame:
     predictor = Predictor(folder, chosen.fingerprint, chosen.caption, maps)
     with exclusive(folder.path), ExitStack() as session:
-        folder.require_ours(inputs.slides)
+        folder.require_ours(inputs.slides, bool(maps))
         requests, failures = gather_features(chosen, inputs, embedding, session)
         if contexts := chosen.uncalibrated:
             warn(
@@ -97,12 +97,17 @@ def predict_slides(
                     complain(f"{slide_id} failed: {failure}")
                 rows[slide_id] = row
                 advance(1)
-        rows |= {name: folder.begin(name, predictor.model, why) for name, why in failures.items()}
+        for slide in (slide for slide in inputs.slides if slide.slide_id in failures):
+            folder.fail(slide, predictor.model, failures[slide.slide_id])
+            rows[slide.slide_id] = failed_row(slide.slide_id, failures[slide.slide_id])
         if others := folder.summarise(predictor.model, chosen.caption, bool(maps)):
             warn(f"{folder.path} keeps {others:,} slides of other models, which are not listed.")
+    table = as_table(rows[slide.slide_id] for slide in inputs.slides)
     if failures:
-        raise IncompleteError.of_slides(failures, len(inputs.slides))
-    return as_table(rows[slide.slide_id] for slide in inputs.slides)
+        error = IncompleteError.of_slides(failures, len(inputs.slides))
+        error.table = table
+        raise error
+    return table
 
 
 def _predict(

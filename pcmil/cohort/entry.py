@@ -52,6 +52,7 @@ class Slide:
     site: str | None = None
     # As the table has them. `follow_up` reads them.
     time: str | None = None
+    time_unit: str | None = None  # if the name of its column says
     event: str | None = None
     censored: str | None = None
 

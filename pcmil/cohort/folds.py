@@ -35,8 +35,8 @@ def make_folds(
     names, what = sorted(set(groups)), f"{hold_out or 'patient'}s"
     if len(names) < (count or 2):
         raise CohortError(
-            f"{count or 2} folds need as many {what}, and there are {len(names)}. Lower `folds`, "
-            "or hold out something else."
+            f"{count or 2} folds need as many {what}, and there are {len(names)} outside the "
+            "cohort's test split. Lower any `folds`, or remove the `split` column."
         )
     if not count and len(names) > MAX_FOLDS:
         raise CohortError(f"There are {len(names):,} {what}. Group them with, say, folds=5.")

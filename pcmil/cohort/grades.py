@@ -17,14 +17,15 @@ BENIGN: Rank = (-math.inf,)
 MIN_PATTERN_SHARE = 0.05  # of a region's graded tumour; less is not reported in practice either
 
 _SCORE = re.compile(r"(?<!\d)([1-5])_?\+_?([1-5])(?!\d)")
+_ZERO = re.compile(r"0\+0|(isup|gg|grade_group|gleason|gs)[a-z_]*0(\+0)?")
 _NUMBERED = re.compile(r"(\D*?)_?(\d{1,6}(?:\.\d+)?)\+?")
 
 
 def grade_name(label: str) -> str:
-    """One spelling for `3+4`, `3 + 4 = 7` and `Gleason 7 (3+4)`. PANDA's `0+0` is `negative`."""
+    """One spelling for `3+4`, `3 + 4 = 7` and `Gleason 7 (3+4)`. `ISUP 0` is `negative`."""
     name = class_name(label)
     score = _SCORE.search(name)
-    return f"{score[1]}+{score[2]}" if score else "negative" if name == "0+0" else name
+    return f"{score[1]}+{score[2]}" if score else "negative" if _ZERO.fullmatch(name) else name
 
 
 def parse_grade(name: str) -> tuple[str, Rank] | None:

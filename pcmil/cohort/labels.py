@@ -46,6 +46,7 @@ def binary_label(label: str | None) -> int | None:
 def missing_labels(slides: Sequence[Slide]) -> list[Problem]:
     unlabelled = [slide.slide_id for slide in slides if slide.label is None]
     message = f"No `label` for {listing(unlabelled)}. Give each a label, or remove its row."
+    message += " (`none`, `NA` and `-` count as empty; a cohort YAML's `labels` can name them.)"
     if any(slide.time for slide in slides):
         message += " To learn from `time`, set task=survival."
     return [Problem(None, message)] if unlabelled else []

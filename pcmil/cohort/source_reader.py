@@ -26,6 +26,7 @@ from pcmil.errors import CohortError, StorageError, listing
 from pcmil.storage import joined
 
 Row = dict[str, str]
+TIME_UNITS = ("day", "week", "month", "year")
 
 # Overlooking a patient or split column would leak, so their usual other names count.
 COLUMN_NAMES: dict[Field, tuple[str, ...]] = {
@@ -139,6 +140,7 @@ class _SourceReader:
             label_from_annotations=self._source.label_from_annotations,
             site=unless_blank(self.cell(cells, "site")) or entry.site_of(slide_id),
             time=unless_blank(self.cell(cells, "time")),
+            time_unit=next((u for u in TIME_UNITS if u in self._columns.get("time", "")), None),
             event=unless_blank(self.cell(cells, "event")),
             censored=unless_blank(self.cell(cells, "censored")),
         )

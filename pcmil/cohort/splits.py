@@ -36,7 +36,7 @@ def assign_splits(
     """Complete the splits, by patient and stratified by `strata` (by slide) or else by cancer.
 
     The cohort's own splits come first, then `earlier`'s (by patient), so that adding slides never
-    moves anyone. The rest go 80/10/10. If the cohort names a training split but no validation
+    moves anyone. The rest go 80/10/10, but none to a named test split. If the cohort names a training split but no validation
     split, a ninth of its patients become one.
     """
     strata = strata or {slide.slide_id: binary_label(slide.label) or 0 for slide in slides}
@@ -47,7 +47,9 @@ def assign_splits(
     kept = {patient: split for patient, split in earlier.items() if split != "test"}
     drawn = _draw([] if has_val else trainers, {"val": 1 / 9}, kept, strata)
     unplaced = [slide for slide in slides if slide.patient not in given]
-    drawn |= _draw(unplaced, HELD_OUT_SHARES, earlier, strata)
+    # A test set that the cohort names is often another hospital's, and must stay that.
+    shares = {"val": 1 / 9} if held_out else HELD_OUT_SHARES
+    drawn |= _draw(unplaced, shares, kept if held_out else earlier, strata)
     return [
         replace(slide, split=drawn.get(slide.patient) or slide.split or given[slide.patient])
         for slide in slides

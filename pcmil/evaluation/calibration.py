@@ -12,28 +12,30 @@ TEMPERATURES = (0.05, 100.0)
 
 
 class Calibration(Settings):
-    """The thresholds are for two classes, and apply to the logit before the temperature does."""
+    """All but the temperature are for two classes, and in units of the raw logit."""
 
     temperature: float = 1
+    offset: float = 0  # where the probability is 0.5
     threshold: float = 0  # where balanced accuracy was best
     threshold_98: float | None = None  # the highest that found 98% of the cancers
 
     def chances(self, logits: np.ndarray) -> np.ndarray:
         """(bags, outputs) logits to (bags, classes) probabilities."""
-        return np.exp(log_softmax(_by_class(logits) / self.temperature))
+        return np.exp(log_softmax(_by_class(logits - self.offset) / self.temperature))
 
 
 def calibrate(labels: np.ndarray, logits: np.ndarray) -> Calibration | None:
     """None unless there are two classes."""
     if len(np.unique(labels)) < 2:
         return None
-    temperature = _temperature(labels.astype(int), _by_class(logits))
+    temperature, offset = _scaling(labels.astype(int), logits)
     if logits.shape[1] > 1:
         return Calibration(temperature=temperature)
     cancer, scores = labels == 1, logits[:, 0]
     return Calibration(
         temperature=temperature,
-        threshold=_best_threshold(cancer, scores),
+        offset=offset,
+        threshold=_best_threshold(cancer, scores, offset),
         threshold_98=threshold_at_98(cancer, scores, np.ones((1, len(labels))))[0],
     )
 
@@ -90,26 +92,35 @@ def _by_class(logits: np.ndarray) -> np.ndarray:
     return np.hstack([0 * logits, logits]) if logits.shape[1] == 1 else logits
 
 
-def _temperature(labels: np.ndarray, logits: np.ndarray) -> float:
-    """Against Platt's softened targets: a few bags, all right, must not make a model certain."""
-    from scipy.optimize import minimize_scalar
+def _scaling(labels: np.ndarray, logits: np.ndarray) -> tuple[float, float]:
+    """The temperature, and for one logit the offset, without which a shifted model goes flat.
 
+    The targets are Platt's softened ones: a few bags, all right, must not make a model certain.
+    """
+    from scipy.optimize import minimize
+
+    classes, has_offset = max(logits.shape[1], 2), logits.shape[1] == 1
     doubt = 1 / (np.bincount(labels)[labels, None] + 2)
-    is_own = np.eye(logits.shape[1], dtype=bool)[labels]
-    targets = np.where(is_own, 1 - doubt, doubt / (logits.shape[1] - 1))
-    best = minimize_scalar(
-        lambda log_t: -(targets * log_softmax(logits / np.exp(log_t))).sum(),
-        bounds=np.log(TEMPERATURES),
-    )
-    return float(np.exp(best.x))
+    targets = np.where(np.eye(classes, dtype=bool)[labels], 1 - doubt, doubt / (classes - 1))
+    centre = logits.mean() if has_offset else 0
+
+    def loss(values: np.ndarray) -> float:
+        scaled = _by_class(values[0] * (logits - centre) + values[1])
+        return -(targets * log_softmax(scaled)).sum(axis=1).mean()
+
+    slopes = 1 / TEMPERATURES[1], 1 / TEMPERATURES[0]
+    slope, shift = minimize(loss, [1, 0], bounds=[slopes, (None, None)], tol=1e-12).x
+    return float(1 / slope), float(centre - shift / slope) if has_offset else 0.0
 
 
-def _best_threshold(cancer: np.ndarray, scores: np.ndarray) -> float:
-    """0 if nothing beats it, or else the middle of the nearest of the best gaps."""
+def _best_threshold(cancer: np.ndarray, scores: np.ndarray, even: float) -> float:
+    """`even` if nothing beats it, or else the middle of the nearest of the best gaps."""
     values = np.unique(scores)
-    thresholds = np.append((values[1:] + values[:-1]) / 2, 0)
+    thresholds = np.append((values[1:] + values[:-1]) / 2, even)
     cleared, missed = (
         np.searchsorted(np.sort(own), thresholds) / len(own)
         for own in (scores[~cancer], scores[cancer])
     )
-    return float(thresholds[np.lexsort((np.abs(thresholds), (missed - cleared).round(12)))[0]])
+    return float(
+        thresholds[np.lexsort((np.abs(thresholds - even), (missed - cleared).round(12)))[0]]
+    )

@@ -1,6 +1,5 @@
 """Turn uint8 tiles into float16 features, on one device."""
 
-import os
 import re
 import threading
 import warnings
@@ -23,9 +22,7 @@ from pcmil.grid import TILE_PX
 from pcmil.storage import PathLike, location
 
 # On a CPU a small batch stays in the cache.
-BATCH_TILES = {"cpu": 8, "cuda": 64}
-# The tuned path is off unless this variable is 1, because it has never run on a GPU.
-TUNING_SWITCH = "PCMIL_TUNED_GPU"
+PLAIN_BATCH_TILES = 8
 TUNED_BATCH_TILES = 128
 # GPU libraries plan anew for each shape, so a short batch is filled up to a multiple of this.
 TUNED_BATCH_STEP = 16
@@ -44,13 +41,13 @@ def load_embedder(
     """The very encoder that `recipe` describes, or an EncoderError.
 
     `weights` is a local file or folder, in place of the hub's. Give `expected_tiles` for a long
-    job, so that a tuned GPU compiles the network if that will pay.
+    job, so that a GPU compiles the network if that will pay.
     """
     encoder = encoder_of(recipe)
     require_trust(encoder, trust_remote_code)  # before anything is downloaded
     path = weights_of(recipe, location(weights, follow_link=False) if weights else None)
     network = load_network(encoder, path, trust_remote_code)
-    tuned = device != "cpu" and os.environ.get(TUNING_SWITCH) == "1"
+    tuned = device != "cpu"
     embedder = Embedder(encoder, network, recipe.input_px or encoder.input_px, device, tuned)
     if tuned and expected_tiles * encoder.million_parameters >= WORK_WORTH_COMPILING:
         embedder.compile()
@@ -69,7 +66,7 @@ class Embedder:
         self._encoder, self._input_px, self._device = encoder, input_px, torch.device(device)
         self._on_gpu = self._device.type == "cuda"
         self._precision = getattr(torch, encoder.gpu_precision if self._on_gpu else "float32")
-        self._batch_tiles = TUNED_BATCH_TILES if tuned else BATCH_TILES[self._device.type]
+        self._batch_tiles = TUNED_BATCH_TILES if tuned else PLAIN_BATCH_TILES
         self._batch_step, self._turn = TUNED_BATCH_STEP if tuned else 1, threading.Lock()
         self._copying = torch.cuda.Stream(self._device) if tuned and self._on_gpu else None
         self._prepare = Preprocessing(encoder, input_px).to(device)

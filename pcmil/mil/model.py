@@ -159,4 +159,6 @@ class Model:
 def _split(slide: Slide, in_training: str | None) -> str:
     # A cohort with no validation split had one carved from its training patients.
     is_carved = slide.split == "train" and in_training == "val"
+    if slide.split == "val" and in_training == "train":  # as folds can make it
+        return "train"
     return "val" if is_carved else slide.split or in_training or "test"

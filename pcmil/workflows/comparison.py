@@ -9,13 +9,13 @@ import pandas as pd
 
 from pcmil.cohort.entry import AnnotationFile, Slide
 from pcmil.cohort.patterns import FilePattern
-from pcmil.errors import CohortError, StoreError
+from pcmil.errors import CohortError, StoreError, listing
 from pcmil.evaluation.binary import decision_metrics
 from pcmil.mil.bags import SlideTiles, coverage_of, make_bags
-from pcmil.mil.ensemble import Ensemble
+from pcmil.mil.ensemble import Ensemble, SlidePrediction
 from pcmil.mil.regions import Bags, RegionRule
 from pcmil.mil.tasks.binary import Binary
-from pcmil.reports.console import progress
+from pcmil.reports.console import progress, warn
 from pcmil.reports.maps.files import write_comparison
 from pcmil.reports.maps.names import map_name
 from pcmil.reports.maps.slide_map import MapSettings, RegionScores
@@ -40,6 +40,9 @@ def slide_only_and_winner(folder: Path, ensemble: bool) -> list[Chosen]:
             f"{folder} lacks either a slide-only or a regional model. Name the models to compare."
         )
     groups = [max(side, key=results.rank) for side in sides]
+    if not ensemble:  # of one fold, so that both learnt from the same patients
+        fold = results.winner.settings.fold
+        groups = [[trial for trial in g if trial.settings.fold == fold] for g in groups]
     trials = [g if ensemble else [max(g, key=lambda trial: results.rank([trial]))] for g in groups]
     return [Chosen.of([results.folder.trials / trial.id for trial in each]) for each in trials]
 
@@ -57,6 +60,8 @@ def with_outlines(slides: Sequence[Slide], folder: Path | None) -> list[Slide]:
         raise CohortError(
             "None of these slides has outlines. Give --outlines a folder of files named after them."
         )
+    if bare := [slide.slide_id for slide in slides if not slide.annotations]:
+        warn(f"Left out, since they have no outlines: {listing(bare)}. Outline benign slides too.")
     return outlined
 
 
@@ -84,11 +89,13 @@ def compare_models(
             shard = request.store.read(request.slide.slide_id)
             truth, drawn = _truth(request, shard.corners, rule), []
             for name, ensemble in zip(names, ensembles, strict=True):
-                scored = slide_map(shard, ensemble.predict(shard), name)
-                own = pd.DataFrame(_calls(truth, scored.regions), columns=_COLUMNS)
+                scored = slide_map(shard, prediction := ensemble.predict(shard), name)
+                own = pd.DataFrame(_calls(truth, scored.regions, prediction), columns=_COLUMNS)
                 rows.append(own.assign(model=name, slide_id=request.slide.slide_id))
                 shown = own[own["context"] == maps.context]
-                drawn.append((scored, _agreement(shown)["agreement"] if len(shown) else None))
+                drawn.append(
+                    (scored, _agreement(shown)["calibrated_agreement"] if len(shown) else None)
+                )
             path = out / map_name(request.slide.slide_id, ".png")
             write_comparison(path, drawn, backdrop_of(request.slide, drawn[0][0]), maps)
             advance(1)
@@ -119,13 +126,15 @@ def _truth(request: Request, corners: np.ndarray, rule: RegionRule) -> dict[str,
 
 
 def _calls(
-    truth: Mapping[str, Bags], regions: Mapping[str, RegionScores]
+    truth: Mapping[str, Bags], regions: Mapping[str, RegionScores], prediction: SlidePrediction
 ) -> Iterator[tuple[str, bool, bool, bool]]:
     for context, scores in regions.items():
+        logits = prediction.regions[context].values.get("logit")
+        at_half = scores.probability >= 0.5 if logits is None else logits >= 0  # as in the paper
         for label, row in zip(
             truth[context].labels, scores.find(truth[context].regions), strict=True
         ):
-            yield context, label == 1, scores.probability[row] >= 0.5, scores.called[row]
+            yield context, label == 1, at_half[row], scores.called[row]
 
 
 def _agreement(calls: pd.DataFrame) -> pd.Series:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -80,9 +81,21 @@ class Chosen:
         patient, file = marks_of(slide, identity)
         for mark, what in ((file, "slide"), (patient, "patient")):
             for split in ("train", "val"):
-                if any(mark in record["seen"][split] for record in self.records):
+                if mark in self._marks[split]:
                     return f"{what} in {split}"
         return ""
+
+    @property
+    def splits(self) -> dict[str, str]:
+        """By slide, those of the run folder that holds the first model, if one does."""
+        folder = self.folders[0].parent
+        run = RunFolder(folder.parent if folder.name == "trials" else folder)
+        return run.splits() if self.records[0]["settings"]["fold"] is None else {}
+
+    @cached_property
+    def _marks(self) -> dict[str, set[str]]:
+        splits = ("train", "val")
+        return {s: {mark for each in self.records for mark in each["seen"][s]} for s in splits}
 
 
 def _model_folders(folder: Path, ensemble: bool) -> list[Path]:

@@ -38,22 +38,22 @@ class Predictor:
     caption: str
     maps: MapSettings | None
 
-    def made_from(self, request: Request) -> str:
+    def made_from(self, request: Request) -> tuple[str, str | None]:
+        """Fingerprints for the numbers, and for the maps if any are wanted."""
         slide = request.slide
-        drawn = [slide.path, *(file.path for file in slide.annotations)] if self.maps else []
-        pictures = stamp([path for path in drawn if path and path.exists()]), dict(slide.classes)
-        maps = self.maps and self.maps.model_dump()
-        features = request.info.model_dump()
-        return fingerprint(self.model, features, maps, pictures, slide.label, request.seen)
+        numbers = fingerprint(self.model, request.info.model_dump(), slide.label, request.seen)
+        if not self.maps:
+            return numbers, None
+        drawn = [slide.path, *(file.path for file in slide.annotations)]
+        files = stamp([path for path in drawn if path and path.exists()])
+        return numbers, fingerprint(self.maps.model_dump(), files, dict(slide.classes))
 
     def finished(self, request: Request) -> Row | None:
-        return self.folder.finished(
-            request.slide.slide_id, self.made_from(request), bool(self.maps)
-        )
+        return self.folder.finished(request.slide.slide_id, *self.made_from(request))
 
     def run(self, request: Request, ensemble: "Ensemble") -> Row:
         slide, made_from = request.slide, self.made_from(request)
-        self.folder.begin(slide.slide_id, self.model)
+        self.folder.begin(slide.slide_id, self.model, bool(self.maps))
         shard = request.store.read(slide.slide_id)
         prediction = ensemble.predict(shard)
         regions, attention = self.folder.files(slide.slide_id, maps=False)
@@ -66,11 +66,10 @@ class Predictor:
 
             drawn = slide_map(shard, prediction, self.caption)
             write_maps(self.folder.path, drawn, backdrop_of(slide, drawn), self.maps)
-        known = {
-            key: value for key, value in (("label", slide.label), ("seen", request.seen)) if value
-        }
-        row = {"slide_id": slide.slide_id, **prediction.values, "tiles": shard.info.tiles, **known}
-        self.folder.finish(row, self.model, made_from)
+        row = {"slide_id": slide.slide_id, **prediction.values, "tiles": shard.info.tiles}
+        more = {"unreadable_tiles": shard.info.unreadable_tiles, "label": slide.label}
+        row |= {key: value for key, value in (more | {"seen": request.seen}).items() if value}
+        self.folder.finish(row, self.model, *made_from)
         return row
 
 

@@ -12,7 +12,7 @@ from pcmil.errors import StoreError
 from pcmil.reports.maps.index import IndexRow, write_index
 from pcmil.reports.maps.names import INDEX, map_name
 from pcmil.reports.spreadsheets import write_csv
-from pcmil.storage import file_name, read_versioned, write_json
+from pcmil.storage import file_name, read_versioned, sha256_of, write_json
 
 FORMAT = 1
 TABLE = "predictions.csv"
@@ -35,52 +35,75 @@ class PredictionFolder:
         ]
         return tables + [self.path / map_name(slide_id, s) for s in MAP_SUFFIXES if maps]
 
-    def require_ours(self, slides: Iterable[Slide]) -> None:
+    def require_ours(self, slides: Iterable[Slide], maps: bool) -> None:
         """A slide's own image or outlines can have the very names that its maps would."""
-        shared = [] if self._records.exists() else [self.path / TABLE, self.path / INDEX]
-        foreign, inputs = shared, set()
+        foreign = [] if self._records.exists() else [self.path / TABLE, self.path / INDEX]
         for slide in slides:
-            inputs |= {path.resolve() for path in (file.path for file in slide.annotations)}
-            if not self._record_path(slide.slide_id).exists():
-                foreign += self.files(slide.slide_id)
-            else:
-                foreign += [path for path in self.files(slide.slide_id) if path in inputs]
+            own, inputs = self._record(slide.slide_id).get("files", {}), slide.annotations
+            targets = self.files(slide.slide_id, maps)
+            foreign += [path for path in targets if path.suffix not in own]
+            foreign += [file.path for file in inputs if file.path.resolve() in targets]
         for path in (path for path in foreign if path.exists()):
             raise StoreError(f"{path} would be written over. Choose another folder for --out.")
         self._records.mkdir(parents=True, exist_ok=True)
 
-    def finished(self, slide_id: str, made_from: str, maps: bool) -> Row | None:
-        with suppress(StoreError, OSError):
-            record = read_versioned(self._record_path(slide_id), FORMAT)
-            if record["made_from"] == made_from and all(
-                path.exists() for path in self.files(slide_id, maps)
-            ):
-                return record["row"]
-        return None
+    def finished(self, slide_id: str, numbers: str, pictures: str | None) -> Row | None:
+        """The two are fingerprints of what they are made from. No maps are wanted with None."""
+        record = self._record(slide_id)
+        is_current = record.get("numbers") == numbers and pictures in (None, record["pictures"])
+        is_whole = is_current and all(p.exists() for p in self.files(slide_id, bool(pictures)))
+        return record["row"] if is_whole else None
 
-    def begin(self, slide_id: str, model: str, reason: str = "It was interrupted.") -> Row:
-        """Until it is finished, a slide has failed, and no earlier result passes for this one."""
-        row = {"slide_id": slide_id, "decision": "failed", "failure": reason}
-        self.finish(row, model, made_from="")
-        for path in self.files(slide_id):
-            path.unlink(missing_ok=True)
-        return row
+    def begin(self, slide_id: str, model: str, maps: bool) -> None:
+        """Remove its earlier files, unless one was edited. Until it is finished, it has failed."""
+        own = self._own_files(slide_id)
+        for path, sha256 in own.items():
+            if sha256 and sha256_of([path]) != sha256:
+                raise StoreError(f"{path} was edited, and would be replaced. Move it elsewhere.")
+        claimed = {path.suffix: "" for path in [*own, *self.files(slide_id, maps)]}
+        self._write(failed_row(slide_id, "It was interrupted."), model, claimed)
+        for path in own:
+            path.unlink()
 
-    def finish(self, row: Row, model: str, made_from: str) -> None:
-        record = {"format": FORMAT, "model": model, "made_from": made_from, "row": row}
-        write_json(self._record_path(row["slide_id"]), record)
+    def finish(self, row: Row, model: str, numbers: str, pictures: str | None) -> None:
+        files = {p.suffix: sha256_of([p]) for p in self.files(row["slide_id"], bool(pictures))}
+        self._write(row, model, files, numbers, pictures)
+
+    def fail(self, slide: Slide, model: str, reason: str) -> None:
+        """No earlier result may pass for this one, unless the slide is merely not at hand."""
+        record = self._record(slide.slide_id)
+        if record.get("numbers") and not (slide.path and slide.path.exists()):
+            return
+        with suppress(StoreError):
+            self.begin(slide.slide_id, model, maps=False)
+        self._write(
+            failed_row(slide.slide_id, reason), model, self._record(slide.slide_id)["files"]
+        )
 
     def summarise(self, model: str, caption: str, maps: bool) -> int:
         """List every slide that this model has predicted here. Return how many others there are."""
         records = list(self._all_records())
         rows = [record["row"] for record in records if record["model"] == model]
         write_csv(self.path / TABLE, as_table(rows))
-        if maps:
+        if maps or (self.path / INDEX).exists():
             rows.sort(key=lambda row: -row.get("risk", row.get("value", 0)))
             write_index(self.path, map(_index_row, rows), caption)
-        else:
-            (self.path / INDEX).unlink(missing_ok=True)
         return len(records) - len(rows)
+
+    def _own_files(self, slide_id: str) -> dict[Path, str]:
+        """With each one's hash, which is empty if its writing was interrupted."""
+        own = self._record(slide_id).get("files", {})
+        return {p: own[p.suffix] for p in self.files(slide_id) if p.suffix in own and p.exists()}
+
+    def _record(self, slide_id: str) -> dict[str, Any]:
+        path = self._record_path(slide_id)
+        return read_versioned(path, FORMAT) if path.exists() else {}
+
+    def _write(
+        self, row: Row, model: str, files: Row, numbers: str = "", pictures: str | None = None
+    ) -> None:
+        record = {"model": model, "numbers": numbers, "pictures": pictures, "files": files}
+        write_json(self._record_path(row["slide_id"]), {"format": FORMAT, **record, "row": row})
 
     def _all_records(self) -> Iterator[dict[str, Any]]:
         return (read_versioned(path, FORMAT) for path in sorted(self._records.glob("[!.]*.json")))
@@ -89,9 +112,15 @@ class PredictionFolder:
         return self._records / f"{file_name(slide_id)}.json"
 
 
+def failed_row(slide_id: str, reason: str) -> Row:
+    return {"slide_id": slide_id, "decision": "failed", "failure": reason}
+
+
 def as_table(rows: Iterable[Row]) -> pd.DataFrame:
     table = pd.DataFrame(list(rows))
-    last = [name for name in ("tiles", "label", "seen", "failure") if name in table]
+    last = [
+        name for name in ("tiles", "unreadable_tiles", "label", "seen", "failure") if name in table
+    ]
     order = dict.fromkeys([*_FIRST_COLUMNS, *table.columns.drop(last), *last])
     types = {"probability": float} | ({"tiles": "Int64"} if "tiles" in table else {})
     return table.reindex(columns=list(order)).astype(types)

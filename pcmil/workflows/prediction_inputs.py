@@ -1,7 +1,7 @@
 """From slides, folders, cohorts and stores, in any mix, to the slides to predict."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -24,23 +24,43 @@ _ONLY_IF_NAMED = (".jpg", ".jpeg", ".png", ".dcm")
 @dataclass(frozen=True)
 class Inputs:
     slides: list[Slide]
-    stores: list[Store]  # they are read, and never written
+    stores: list[Store]  # that lend their features to any slide; they are never written
+    homes: dict[str, Store]  # of the slides that were given as features, by id
+
+    @property
+    def all_stores(self) -> list[Store]:
+        return list({store.path: store for store in (*self.stores, *self.homes.values())}.values())
 
     def stored(self) -> dict[str, tuple[Store, ShardInfo]]:
         """The slides whose features these stores hold."""
-        return {
-            slide_id: (store, info)
-            for store in reversed(self.stores)
-            for slide_id, info in fresh_shards(self.slides, store).items()
-        }
+        found: dict[str, tuple[Store, ShardInfo]] = {}
+        others = [slide for slide in self.slides if slide.slide_id not in self.homes]
+        for store in self.stores:
+            for name, info in fresh_shards(others, store).items():
+                if found.setdefault(name, (store, info))[1].identity != info.identity:
+                    raise CohortError(
+                        f"{found[name][0].path} and {store.path} hold different slides called "
+                        f"{name}. Give one of the two."
+                    )
+        for name in (slide.slide_id for slide in self.slides if slide.slide_id in self.homes):
+            found[name] = self.homes[name], self.homes[name].info(name)
+        return found
 
 
 def read_inputs(
-    given: Sequence[Input], out: Path, split: str | None = None, mpp: float | None = None
+    given: Sequence[Input],
+    out: Path,
+    split: str | None,
+    drawn: Mapping[str, str],
+    mpp: float | None = None,
 ) -> Inputs:
-    """Beside slides or a cohort, a store only lends its features. Alone, it is all its slides."""
+    """Beside slides or a cohort, a store only lends its features. Alone, it is all its slides.
+
+    `drawn` has the splits, by slide, that stand where a cohort names none.
+    """
     slides: list[Slide] = []
-    stores, whole = [], []
+    shards: list[tuple[str, Store]] = []
+    whole = []
     for each in given:
         if isinstance(each, Cohort):
             slides += each
@@ -55,22 +75,22 @@ def read_inputs(
         elif _is_slide(path):
             slides.append(_slide_at(path))
         elif is_shard(path):
-            slides.append(_without_file(read_info(path).slide.slide_id))
-            stores.append(Store(path.parent))
+            shards.append((read_info(path).slide.slide_id, Store(path.parent)))
         else:
             slides += Cohort.read(path)
-    slides = slides or [_without_file(name) for store in whole for name in store.slide_ids]
-    if split:
-        slides = [slide for slide in slides if slide.split == parse_split(split)]
     if not slides:
-        raise CohortError(
-            f"There are no slides{f' in the split {split}' if split else ''} to predict."
-        )
+        shards += [(name, store) for store in whole for name in store.slide_ids]
+    slides += [_without_file(name) for name, _ in shards]
+    if split:
+        slides = [s for s in slides if (s.split or drawn.get(s.slide_id)) == parse_split(split)]
+    if not slides:
+        which = f" that the cohort or the run's split.csv puts in {split}" if split else ""
+        raise CohortError(f"There are no slides{which} to predict.")
     if mpp:
         slides = [replace(slide, mpp=slide.mpp or parse_mpp(str(mpp))) for slide in slides]
     slides = list(dict.fromkeys(s for s in slides if s.path)) + [s for s in slides if not s.path]
     _require_distinct(slides)
-    return Inputs(slides, [*stores, *whole])
+    return Inputs(slides, whole, dict(shards))
 
 
 def _is_slide(path: Path) -> bool:

@@ -102,7 +102,7 @@ def _curves(results: Results, rows: Rows, estimates: Estimates) -> Iterator[tupl
         if curves := {context: each for context, each in curves.items() if all(each)}:
             caption = f"ROC curves {on}, one for each trial. The level line is 98% sensitivity."
             yield "roc", f"{caption} {who}", charts.roc_chart(curves)
-    for name, title in (("raw", "As trained"), ("calibrated", "With validation's temperature")):
+    for name, title in (("raw", "As trained"), ("calibrated", "Calibrated on validation")):
         bins = {c: [_bins(model, c, name == "calibrated") for model in models] for c in contexts}
         caption = f"{title}: reliability {on}, trials pooled. Larger marks hold more bags. {who}"
         yield name, caption, charts.reliability_chart(bins)

@@ -70,7 +70,10 @@ class ReportTables:
     def calibration(self) -> Iterator[Table]:
         if not self._task.calibrated:
             return
-        fitted = ["temperature", *(["threshold", "threshold_98"] * isinstance(self._task, Binary))]
+        fitted = [
+            "temperature",
+            *(["offset", "threshold", "threshold_98"] * isinstance(self._task, Binary)),
+        ]
         metrics, lines = ["ece", "calibrated_ece", "brier", "calibrated_brier"], []
         for row in self._rows.pair:
             fits = [self._results.predictions(trial).calibration or {} for trial in row.trials]

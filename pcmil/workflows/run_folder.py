@@ -47,7 +47,7 @@ FOLDS_FILE = "folds.csv"
 REPORT_FILE, REPORT_RECORD, EXPORTS = "report.html", "report.json", "tables"
 PREDICTIONS_FILE = "predictions.parquet"
 
-# A search's finalists are confirmed beside a slide-only baseline, which may be one of them.
+# A search's finalists are confirmed beside slide-only, a mere baseline if it is out of bounds.
 Stage = Literal["grid", "search", "final", "baseline"]
 StoredScores = dict[str, dict[str, float | None]]  # by context, then metric; None is undefined
 
@@ -226,6 +226,11 @@ class RunFolder:
         return {
             patient.casefold(): split for patient, split in self._split_rows().values() if split
         }
+
+    def splits(self) -> dict[str, str]:
+        """By slide. Empty if this is no run folder."""
+        rows = self._split_rows() if self.record_path.exists() else {}
+        return {slide_id: split for slide_id, (_, split) in rows.items()}
 
     def finished(self, trial: Trial) -> TrialRecord | None:
         folder = self.trials / trial.id

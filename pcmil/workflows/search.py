@@ -12,6 +12,7 @@ from pcmil.errors import SettingsError
 from pcmil.evaluation.objective import Objective, Standing, pareto_front
 from pcmil.evaluation.selection import scorable
 from pcmil.grid import CONTEXTS
+from pcmil.mil.alpha import quotas
 from pcmil.mil.settings import TrainSettings
 from pcmil.storage import fingerprint
 from pcmil.workflows.experiment import Experiment
@@ -103,7 +104,7 @@ class Search:
         return [
             self._experiment.identify(
                 settings.model_copy(update={"seed": (settings.seed + step) % 2**32}),
-                stage="final" if settings in chosen else "baseline",
+                stage="baseline" if self._space.point_of(settings) is None else "final",
             )
             for settings in dict.fromkeys([self._space.baseline, *chosen])
             for step in range(1, self._search.confirm_seeds + 1)
@@ -183,7 +184,9 @@ class Search:
     def _allocation(self, settings: TrainSettings) -> str | None:
         """Equal for mixes that supervise the same slides alike. None if α cannot be met."""
         bags = self._experiment.training_bags(settings)
-        if bags.falls_short(settings.alpha) and settings.alpha != self._base.alpha:
+        # α is in whole percent, which in a large cohort is many slides.
+        wanted = len(bags.slides) - quotas(settings.alpha, len(bags.slides))["slide"]
+        if wanted - bags.annotated >= len(bags.slides) / 100 and settings.alpha != self._base.alpha:
             return None
         return fingerprint(bags.slide_contexts, settings.model_dump(exclude={"alpha"}))
 

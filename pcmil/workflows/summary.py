@@ -13,6 +13,8 @@ from pcmil.workflows.run_folder import REPORT_FILE, ReportRecord
 
 
 def text(results: Results, report: ReportRecord, split: str = "test") -> str:
+    if not any(each["mean"]["bags"] for each in results.scores(results.winners, "test")):
+        split = "val"
     tables = _tables(results, split)
     if not all(trial.settings.is_slide_only for trial in results.tested):
         tables["Realised mix"] = _realised(results)
@@ -49,6 +51,8 @@ def rule(results: Results) -> str:
     """How the winner was chosen."""
     search, objective = results.run.search, results.objective
     best = f"{METRICS[objective.metric].title} over {', '.join(objective.contexts)}, then loss"
+    if search and search.objective == "regional" and results.rank(results.winners)[0] < 0:
+        return f"no finalist kept slides within {search.margin:g} of slide-only; the nearest"
     if search and search.objective == "regional":
         return f"{best}; slides within {search.margin:g} of slide-only"
     if search and search.objective == "pareto":

@@ -52,6 +52,8 @@ class Survival(Task):
     def problems(self, slides: Sequence[Slide]) -> list[Problem]:
         if problems := list(self._unreadable(slides)):
             return problems
+        if len(units := sorted({f"{s.time_unit}s" for s in slides if s.time_unit})) > 1:
+            return [Problem(None, f"Times are in {' and '.join(units)}. Convert them to one.")]
         outcomes = defaultdict(set)
         for slide in slides:
             outcomes[slide.patient].add(self.label(slide))
