@@ -165,3 +165,6 @@ def test_the_demo_reaches_the_table_and_says_that_it_is_synthetic(hub_weights):
     results = pd.read_csv("pcmil-demo/runs/synthetic-demo/results.csv")
     assert results["value"].notna().all()
     assert results.query("split == 'test' and metric == 'auc'")["value"].mean() > 0.8
+    predicted = pd.read_csv("pcmil-demo/maps/predictions.csv")
+    assert (predicted["decision"] == predicted["label"]).tolist() == [True] * 8
+    assert len(list(Path("pcmil-demo/maps").glob("*.png"))) == 8

@@ -36,8 +36,8 @@ def assign_splits(
     """Complete the splits, by patient and stratified by `strata` (by slide) or else by cancer.
 
     The cohort's own splits come first, then `earlier`'s (by patient), so that adding slides never
-    moves anyone. The rest go 80/10/10, but none to a named test split. If the cohort names a training split but no validation
-    split, a ninth of its patients become one.
+    moves anyone. The rest go 80/10/10, but none to a named test split. If the cohort names a
+    training split but no validation split, a ninth of its patients become one.
     """
     strata = strata or {slide.slide_id: binary_label(slide.label) or 0 for slide in slides}
     given = {slide.patient: slide.split for slide in slides if slide.split}
