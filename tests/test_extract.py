@@ -16,8 +16,8 @@ from encoder_builders import model_with_its_own_code
 from PIL import Image
 
 import pcmil
+from pcmil.cluster.capacity import Node
 from pcmil.cluster.extraction import cpu_actors
-from pcmil.cluster.session import Node
 from pcmil.errors import EncoderError, IncompleteError, StoreError
 from pcmil.features.embedding import load_embedder
 

@@ -9,7 +9,7 @@ import typer
 
 import pcmil
 from pcmil.cli import arguments as a
-from pcmil.cli import prediction
+from pcmil.cli import cluster, prediction
 from pcmil.errors import PcmilError
 
 app = typer.Typer(
@@ -152,17 +152,7 @@ def report(out: a.Out, split: Annotated[str, typer.Option(help="test or val.")] 
 
 
 app.add_typer(prediction.app)
-
-
-@app.command()
-def ui(
-    port: Annotated[int, typer.Option(min=1, max=65535)] = 5000,
-    browser: Annotated[bool, typer.Option(help="Open the page.")] = True,
-) -> None:
-    """Show the runs in MLflow, to this machine only."""
-    from pcmil.cluster.ui import show
-
-    show(port, browser)
+app.add_typer(cluster.app)
 
 
 def main() -> None:

@@ -18,7 +18,8 @@ import cv2
 import numpy as np
 import ray.data
 
-from pcmil.cluster.session import Node, nodes, worker_device
+from pcmil.cluster.capacity import Node, nodes, require
+from pcmil.cluster.session import worker_device
 from pcmil.cohort.entry import Slide
 from pcmil.errors import PcmilError, reason_for
 from pcmil.features.attempts import attempt
@@ -46,6 +47,9 @@ def run_extraction(
     shutil.rmtree(attempts, ignore_errors=True)  # a killed run's tallies are no crashes
     attempts.mkdir(parents=True)
     has_gpus = any(node.gpus for node in nodes())
+    if has_gpus:  # first, since its CPUs can find the tissue too
+        require("Embedding", gpus=1)
+    require("Reading slides", cpus=1)
     _plan(slides, recipe, CHUNK_TILES["cuda" if has_gpus else "cpu"], ledger, attempts)
     chunks: list[Batch] = [
         {"stage": str(stage.folder), "chunk": chunk, "count": count}
@@ -84,7 +88,7 @@ def _embedding(
         fn_constructor_args=(recipe, weights, trust_remote_code, threads, tiles_each),
         fn_args=(attempts,),
         compute=ray.data.ActorPoolStrategy(
-            size=actors,
+            size=actors,  # those that wait for a node make the autoscaler start one
             max_tasks_in_flight_per_actor=2 * at_once,
             max_concurrent_calls_per_actor=at_once,
             enable_true_multi_threading=at_once > 1,

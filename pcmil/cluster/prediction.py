@@ -8,8 +8,9 @@ from pathlib import Path
 
 import ray.data
 
+from pcmil.cluster.capacity import nodes, require
 from pcmil.cluster.extraction import Batch, configure_data, cpu_actors, rows_of
-from pcmil.cluster.session import nodes, worker_device
+from pcmil.cluster.session import worker_device
 from pcmil.errors import reason_for
 from pcmil.features.attempts import attempt
 from pcmil.workflows.prediction import Predictor, Request
@@ -28,7 +29,9 @@ def predict_on_ray(
     shutil.rmtree(attempts, ignore_errors=True)
     attempts.mkdir()
     largest = max(request.info.tiles * request.info.recipe.width for request in requests)
-    actors, threads = cpu_actors(nodes(), WORKER_GB + GB_A_MILLION_VALUES * largest / 1e6)
+    require("Predicting", cpus=1)
+    actor_gb = WORKER_GB + GB_A_MILLION_VALUES * largest / 1e6
+    actors, threads = cpu_actors(nodes(for_gpus=False), actor_gb)
     items = [{"request": pickle.dumps(request)} for request in requests]
     dataset = ray.data.from_items(items, override_num_blocks=len(items)).map(
         _PredictSlides,

@@ -10,7 +10,6 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from unittest.mock import patch
 
 from pcmil.errors import PcmilError
@@ -33,13 +32,6 @@ _EMBEDDED = {
 }
 
 
-@dataclass(frozen=True)
-class Node:
-    cpus: int
-    gpus: int
-    memory_gb: float
-
-
 @contextmanager
 def ray_session(gpus: int | None = None) -> Iterator[None]:
     """Use the Ray that is running in this process, or RAY_ADDRESS's, or an embedded one.
@@ -51,7 +43,7 @@ def ray_session(gpus: int | None = None) -> Iterator[None]:
         # Ray's core reports routine events as errors. Setting the level yourself brings them back.
         quiet = {"RAY_BACKEND_LOG_LEVEL": os.environ.get("RAY_BACKEND_LOG_LEVEL", "fatal")}
         stack.enter_context(
-            _environment(_ALWAYS | quiet | (_EMBEDDED if address == "local" else {}))
+            environment(_ALWAYS | quiet | (_EMBEDDED if address == "local" else {}))
         )
         import ray
 
@@ -62,16 +54,6 @@ def ray_session(gpus: int | None = None) -> Iterator[None]:
                 _join(address)
             stack.callback(ray.shutdown)
         yield
-
-
-def nodes() -> list[Node]:
-    import ray
-
-    resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    return [
-        Node(int(has.get("CPU", 0)), int(has.get("GPU", 0)), has.get("memory", 0) / 1e9)
-        for has in resources
-    ]
 
 
 def local_device() -> str:
@@ -90,7 +72,7 @@ def worker_device(threads: int) -> str:
 
 
 @contextmanager
-def _environment(values: dict[str, str]) -> Iterator[None]:
+def environment(values: dict[str, str]) -> Iterator[None]:
     """Restore only these variables afterwards: Ray keeps others of its own."""
     before = {name: os.environ[name] for name in values if name in os.environ}
     os.environ.update(values)

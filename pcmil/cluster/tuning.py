@@ -6,7 +6,8 @@ from typing import Any
 
 from ray import tune
 
-from pcmil.cluster.session import nodes, worker_device
+from pcmil.cluster.capacity import nodes, require
+from pcmil.cluster.session import worker_device
 from pcmil.errors import reason_for
 from pcmil.workflows.experiment import Experiment
 from pcmil.workflows.run_folder import Trial
@@ -30,6 +31,7 @@ def run_trials(
     """
     # One thread a trial: parallel trials beat parallel arithmetic, and sums keep one order.
     gpus = gpus_per_trial if any(node.gpus for node in nodes()) else 0
+    require("A trial", cpus=1, gpus=gpus)
     slots = sum(min(node.cpus, int(node.gpus / gpus)) if gpus else node.cpus for node in nodes())
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
     tune.Tuner(
