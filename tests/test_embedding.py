@@ -15,6 +15,7 @@ from encoder_builders import (
     plainly_prepared,
     shallow,
 )
+from PIL import Image
 from torch import nn
 
 from pcmil.errors import EncoderError
@@ -23,6 +24,7 @@ from pcmil.features.cpu_convolutions import WinogradConvolution
 from pcmil.features.embedding import Embedder
 from pcmil.features.encoders import ENCODERS
 from pcmil.features.networks import pooled
+from pcmil.features.preprocessing import resized_in_float
 
 # The relative error that each precision allows. Features are float16 in any case.
 ERRORS = {"float32": 2e-3, "float16": 4e-3, "bfloat16": 2e-2}
@@ -51,6 +53,17 @@ def test_winograd_convolution_is_the_plain_convolution(height, width):
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("method", ["bilinear", "bicubic"])
+def test_the_resizing_for_gpus_gives_pillows_pixels(method, device):
+    tile = np.random.default_rng(0).integers(0, 256, (256, 256, 3), np.uint8)
+    expected = np.asarray(
+        Image.fromarray(tile).resize((224, 224), Image.Resampling[method.upper()])
+    )
+    ours = resized_in_float(torch.from_numpy(tile).to(device).permute(2, 0, 1)[None], 224, method)
+    assert abs(ours[0].permute(1, 2, 0).cpu().numpy() - expected).mean() < 0.1  # ties
+
+
+@pytest.mark.parametrize("device", DEVICES)
 def test_a_vits_shortcuts_give_timms_class_token(device):
     encoder = small_vit(gpu_precision="float32")
     network = lively_network(encoder)
@@ -73,9 +86,10 @@ def test_the_mean_of_patches_leaves_out_the_registers(device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_feature_does_not_depend_on_other_tiles_or_threads(device):
+@pytest.mark.parametrize("tuned", [False, True])
+def test_a_feature_does_not_depend_on_other_tiles_or_threads(device, tuned):
     encoder = small_vit(gpu_precision="float32")
-    embed = Embedder(encoder, lively_network(encoder), 112, device)
+    embed = Embedder(encoder, lively_network(encoder), 112, device, tuned)
     alone = np.concatenate([embed(tile[None]) for tile in TILES]).astype("f4")
     sizes = (3, 9, 20, 1) if device == "cpu" else (300, 17, 256, 1, 129, 256, 256, 40)
     picks = [np.random.default_rng(size).integers(len(TILES), size=size) for size in sizes]
@@ -129,11 +143,12 @@ def test_where_compiling_fails_the_network_runs_as_it_is(monkeypatch):
     "name",
     ["uni2-h", "uni", "virchow2", "midnight", "kaiko-vits8", "dinov3-small", "resnet50-clam"],
 )
-def test_a_gpu_gives_what_a_cpu_gives_in_float32(name):
+@pytest.mark.parametrize("tuned", [False, True])
+def test_a_gpu_gives_what_a_cpu_gives_in_float32(name, tuned):
     encoder = shallow(name, depth=2)
     network = lively_network(encoder)
     expected = plain_features(encoder, network, TILES)
-    ours = Embedder(encoder, network, 224, "cuda")(TILES)
+    ours = Embedder(encoder, network, 224, "cuda", tuned)(TILES)
     print(f"{name}: error {error(ours, expected):.5f}, cosine {cosines(ours, expected).min():.6f}")
     assert error(ours, expected) < ERRORS[encoder.gpu_precision]
 
@@ -144,7 +159,7 @@ def test_compiled_blocks_give_what_a_cpu_gives_at_any_batch_size(name):
     encoder = shallow(name, depth=3)
     network = lively_network(encoder)
     expected = plain_features(encoder, network, TILES)
-    embed = Embedder(encoder, network, 224, "cuda")
+    embed = Embedder(encoder, network, 224, "cuda", tuned=True)
     assert embed.compile()
     with torch.compiler.set_stance("fail_on_recompile"):
         for size in (1, 40, 300):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from builders import write_text
 
-from pcmil.cluster import arrival, jobs, parcel
+from pcmil.cluster import arrival, jobs, packing
 from pcmil.cohort.cohort import Cohort
 from pcmil.errors import PcmilError
 
@@ -89,7 +89,7 @@ def test_relative_slides_are_used_only_where_the_cluster_sees_that_same_cohort(s
 
 
 def test_annotations_too_large_to_ship_must_be_seen_by_the_cluster(ship, monkeypatch):
-    monkeypatch.setattr(parcel, "MAX_BYTES", 1000)
+    monkeypatch.setattr(packing, "MAX_BYTES", 1000)
     cohort = write_text("c.csv", "slide_id,path,annotations\na,/data/a.tif,a.xml").resolve()
     write_text("a.xml", 1000 * "x")
     assert ship("check", "c.csv") == ["c.csv"]

@@ -28,10 +28,10 @@ def submit(
     call = root.command.get_command(root, words[0]).make_context(words[0], words[1:], parent=root)
 
     from pcmil.cli.arguments import parse_settings
-    from pcmil.cluster import jobs, parcel
+    from pcmil.cluster import jobs, packing
 
     parse_settings(call.params.get("settings"))
-    raise typer.Exit(jobs.submit(cluster, parcel.pack(words, call.params), wait))
+    raise typer.Exit(jobs.submit(cluster, packing.pack(words, call.params), wait))
 
 
 @app.command()

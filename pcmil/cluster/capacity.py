@@ -65,6 +65,12 @@ def startable(config: Mapping[str, Any], workers: Sequence[Node]) -> list[Node]:
     return room[: max(most, 0)]
 
 
+def require_a_worker(for_gpus: bool) -> None:
+    if for_gpus and any(node.gpus for node in nodes()):
+        require("This command", gpus=1)  # first, since its CPUs may be all that is needed
+    require("This command", cpus=1)
+
+
 def require(purpose: str, cpus: int = 0, gpus: float = 0) -> None:
     """Refuse what no node can ever have. If one has to start, wait for the first, not for ever."""
     import ray

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from pcmil.cluster.parcel import Parcel
+from pcmil.cluster.packing import Package
 from pcmil.cluster.remote import jobs_of
 from pcmil.errors import PcmilError, listing, reason_for
 from pcmil.reports.console import complain, say
@@ -19,22 +19,24 @@ from pcmil.reports.console import complain, say
 INTERRUPTED = 130
 
 _COMMAND = "pcmil.command"  # the key, in a job's metadata, that marks it as ours
+# Stopped as by Ctrl-C, a command gives up its locks, and can be submitted again at once.
+_STOPPING = {"RAY_JOB_STOP_SIGNAL": "SIGINT", "RAY_JOB_STOP_WAIT_TIME_S": "20"}
 _PASSED_ON = ("MLFLOW_EXPERIMENT_NAME",)
 
 
-def submit(cluster: str, parcel: Parcel, wait: bool) -> int:
+def submit(cluster: str, package: Package, wait: bool) -> int:
     """Return the job's exit status, or 0 at once if it is not waited for."""
-    job = f"{parcel.words[0]}-{time.strftime('%m%d-%H%M')}-{secrets.token_hex(2)}"
+    job = f"{package.words[0]}-{time.strftime('%m%d-%H%M')}-{secrets.token_hex(2)}"
     variables = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
     with jobs_of(cluster) as client, tempfile.TemporaryDirectory() as scratch:
-        archive = parcel.write(Path(scratch, "job.zip"))
+        archive = package.write(Path(scratch, "job.zip"))
         with _leaving(cluster, job):
             # The arguments travel in the archive, so that no shell ever reads them.
             client.submit_job(
                 entrypoint="python -P -m pcmil.cluster.arrival",
                 submission_id=job,
-                runtime_env={"working_dir": str(archive), "env_vars": variables},
-                metadata={_COMMAND: shlex.join(parcel.words)},
+                runtime_env={"working_dir": str(archive), "env_vars": _STOPPING | variables},
+                metadata={_COMMAND: shlex.join(package.words)},
             )
             if not wait:
                 print(job)

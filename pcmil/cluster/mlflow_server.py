@@ -13,52 +13,35 @@ from pathlib import Path
 from pcmil.cluster.ui import HEAD_PORT, answers, serving
 from pcmil.errors import PcmilError, reason_for
 from pcmil.reports.console import complain, say, warn
-from pcmil.storage import stamp, writing
+from pcmil.storage import location, stamp, write_bytes
 
 JOB = "mlflow"
 SECONDS_BETWEEN_COPIES = 10
 
 
 class Copy:
-    """A database's copy in a bucket."""
+    """A database's copy in lasting storage."""
 
     def __init__(self, database: Path, folder: str) -> None:
-        import boto3
-
-        self._database, self._uri, self._saved = database, f"{folder}/{database.name}", ""
-        self._bucket, _, self._key = self._uri.removeprefix("s3://").partition("/")
-        self._s3 = boto3.client("s3")
+        self._database, self._copy, self._saved = database, location(folder) / database.name, ""
 
     def restore(self) -> None:
-        if self._database.exists():
-            return
-        try:
-            with writing(self._database) as file:
-                self._s3.download_fileobj(self._bucket, self._key, file)
-        except Exception as error:
-            if getattr(error, "response", {}).get("Error", {}).get("Code") != "404":
-                # Going on would replace the copy with an empty database.
-                raise PcmilError(
-                    f"MLflow's records at {self._uri} cannot be read ({reason_for(error)}). Give "
-                    "the head access to them, and run `ray up` again."
-                ) from error
+        """A copy that cannot be read is an error, or an empty database would take its place."""
+        if not self._database.exists() and self._copy.is_file():
+            write_bytes(self._database, self._copy.read_bytes())
 
     def save(self) -> None:
         if (now := stamp([self._database])) == self._saved:
             return
-        snapshot = self._database.with_suffix(".snapshot")
         try:
-            with (
-                closing(sqlite3.connect(self._database)) as live,
-                closing(sqlite3.connect(snapshot)) as still,
-            ):
-                live.backup(still)
-            self._s3.upload_file(str(snapshot), self._bucket, self._key)
+            with closing(sqlite3.connect(self._database)) as live:
+                live.execute("begin")  # so that the server cannot write meanwhile
+                live.execute("select count(*) from sqlite_master").fetchall()
+                content = live.serialize()
+            write_bytes(self._copy, content)
             self._saved = now
-        except Exception as error:  # the server is still wanted, and the next round tries again
-            warn(f"{self._uri} could not be written ({reason_for(error)}).")
-        finally:
-            snapshot.unlink(missing_ok=True)
+        except (PcmilError, OSError, sqlite3.Error) as error:  # the next round tries again
+            warn(f"{self._copy} could not be written. {reason_for(error)}")
 
 
 def serve() -> None:

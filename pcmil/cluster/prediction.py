@@ -2,17 +2,17 @@
 
 import json
 import pickle
-import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import ray.data
 
-from pcmil.cluster.capacity import nodes, require
+from pcmil.cluster.capacity import nodes
 from pcmil.cluster.extraction import Batch, configure_data, cpu_actors, rows_of
 from pcmil.cluster.session import worker_device
 from pcmil.errors import reason_for
 from pcmil.features.attempts import attempt
+from pcmil.storage import remove_tree
 from pcmil.workflows.prediction import Predictor, Request
 from pcmil.workflows.prediction_folder import Row
 
@@ -26,10 +26,9 @@ def predict_on_ray(
     """On CPUs even where there are GPUs, since drawing a slide takes longer than scoring it."""
     configure_data()
     attempts = predictor.folder.path / ".attempts"
-    shutil.rmtree(attempts, ignore_errors=True)
+    remove_tree(attempts)
     attempts.mkdir()
     largest = max(request.info.tiles * request.info.recipe.width for request in requests)
-    require("Predicting", cpus=1)
     actor_gb = WORKER_GB + GB_A_MILLION_VALUES * largest / 1e6
     actors, threads = cpu_actors(nodes(for_gpus=False), actor_gb)
     items = [{"request": pickle.dumps(request)} for request in requests]
@@ -41,7 +40,7 @@ def predict_on_ray(
     )
     for row in rows_of(dataset):
         yield row["slide_id"], json.loads(row["row"]), row["error"]
-    shutil.rmtree(attempts)
+    remove_tree(attempts)
 
 
 class _PredictSlides:

@@ -12,12 +12,12 @@ from pcmil.cohort.problems import refuse_errors
 from pcmil.errors import PcmilError, SettingsError, listing
 from pcmil.features.recipe import Recipe
 from pcmil.features.store import Store
-from pcmil.mil.backbones.registry import FEATHER, backbone_class
+from pcmil.mil.backbones.registry import FEATHER, backbone_class, is_only_ours
 from pcmil.mil.bags import SlideBags, make_bags, read_tiles, require_shards, with_or_without_regions
 from pcmil.mil.sampling import TrainingBags
 from pcmil.mil.settings import TrainSettings
 from pcmil.mil.tasks.registry import TASKS, AnyTask
-from pcmil.storage import fingerprint, sha256_of
+from pcmil.storage import fingerprint, location, sha256_of
 from pcmil.workflows.run_folder import RunFolder, RunRecord, Stage, Trial
 from pcmil.workflows.splitting import Folds, fold_problems, in_fold, locked_patients, plan_folds
 from pcmil.workflows.sweep_file import PlannedTrial
@@ -55,7 +55,7 @@ class Experiment:
         from pcmil.mil.backbones.feather import find_feather
 
         recipe, given = self.features[settings.features].recipe, settings.backbone_weights
-        return find_feather(recipe.encoder, recipe.width, Path(given) if given else None)
+        return find_feather(recipe.encoder, recipe.width, location(given) if given else None)
 
     def identify(
         self,
@@ -174,7 +174,9 @@ def _require_usable(settings: TrainSettings, task: AnyTask, folds: Folds) -> Non
         )
     if settings.fold is not None and settings.fold not in folds:
         raise SettingsError(f"`fold` is {settings.fold}. The folds are 0 to {len(folds) - 1}.")
-    if not task.classes and backbone_class(settings.backbone).needs_classes:
+    # Loading a class loads torch, which a rerun with nothing to do is spared.
+    is_in_doubt = not task.classes or not is_only_ours(settings.backbone)
+    if is_in_doubt and backbone_class(settings.backbone).needs_classes and not task.classes:
         raise SettingsError(
             f"{settings.backbone} learns from classes, which task={task.name} lacks. Choose "
             "another backbone."

@@ -1,5 +1,7 @@
 """A laptop, a head and a worker, as they are before the first `ray up`."""
 
+import json
+import os
 import shlex
 import subprocess
 import sys
@@ -15,6 +17,13 @@ from machines import ADDRESSES, CHECKOUT, HOME, SYSTEM_PATH, Machine
 
 CLUSTER = f"{HOME}/lab.yaml"
 HUB_TOKEN = "hf_NotARealTokenButEasyToSearchFor"
+STORAGE = f"""
+import json, signal
+from s3_server import seaweedfs
+with seaweedfs("{HOME}", "{ADDRESSES["storage"]}") as variables:
+    print(json.dumps(variables))
+    signal.pause()
+"""
 SSHD = {
     "HostKey": f"{HOME}/.ssh/host",
     "PidFile": "/run/sshd.pid",
@@ -46,16 +55,28 @@ class Lab:
         )
 
 
+def with_python(machine):
+    """Let it run this checkout, with the tests' own Python and programs."""
+    machine.environment["PATH"] = (
+        f"{Path(sys.executable).parent}:{os.environ['PATH']}:{SYSTEM_PATH}"
+    )
+    machine.environment["PYTHONPATH"] = f"{CHECKOUT}:{CHECKOUT / 'tests'}"
+    return machine
+
+
+def start_storage(network):
+    """An S3 server on a machine of its own. Return the variables that reach it."""
+    server = with_python(network.add("storage")).start("python", "-uc", STORAGE)
+    return json.loads(server.stdout.readline())
+
+
 def make_lab(network, variables):
     """`variables` go in each node's ~/.bashrc, and in the laptop's environment."""
     wheels = ["download", "--quiet", "hatchling", "--dest", network.shared / "wheels"]
     if subprocess.run([sys.executable, "-m", "pip", *wheels], capture_output=True).returncode:
         pytest.skip("hatchling, which builds pcmil on the nodes, cannot be downloaded")
-    laptop = network.add("laptop")
-    laptop.environment |= variables | {
-        "PATH": f"{Path(sys.executable).parent}:{SYSTEM_PATH}",
-        "PYTHONPATH": f"{CHECKOUT}:{CHECKOUT / 'tests'}",
-    }
+    laptop = with_python(network.add("laptop"))
+    laptop.environment |= variables
     _make_key(laptop, "pcmil")
     write_text(laptop.home / ".cache/huggingface/token", HUB_TOKEN)
     config = yaml.safe_load((CHECKOUT / "cluster-lab.yaml").read_text())

@@ -35,7 +35,7 @@ class Shipment:
 
 
 @dataclass(frozen=True)
-class Parcel:
+class Package:
     words: Sequence[str]
     shipped: Mapping[str, Shipment]  # by the word that names it
 
@@ -58,7 +58,7 @@ class Parcel:
         return path
 
 
-def pack(words: Sequence[str], parameters: Mapping[str, Any]) -> Parcel:
+def pack(words: Sequence[str], parameters: Mapping[str, Any]) -> Package:
     """`parameters` are the verb's, by name, as its words were parsed."""
     shipped = {}
     for name, given in parameters.items():
@@ -83,7 +83,7 @@ def pack(words: Sequence[str], parameters: Mapping[str, Any]) -> Parcel:
                     "and cohort files are shipped, and nothing comes back. Give an s3:// address, "
                     "or an absolute path on a disk that all nodes share."
                 )
-    return Parcel(list(words), shipped)
+    return Package(list(words), shipped)
 
 
 def _is_relative(name: str | None) -> bool:
