@@ -19,6 +19,8 @@ available_node_types:
     node_config:
       InstanceType: m6i.2xlarge
       LaunchTemplate: {LaunchTemplateName: pcmil-head, Version: $Latest}
+  # Of two equal types Ray starts the later in the alphabet, and never falls back to the other.
+  # So the first worker is `steady`, on demand, and a job starts even without spot capacity.
   gpu-spot:
     min_workers: 0
     max_workers: 4
@@ -27,7 +29,7 @@ available_node_types:
       InstanceType: g5.4xlarge
       LaunchTemplate: {LaunchTemplateName: pcmil-worker, Version: $Latest}
       InstanceMarketOptions: {MarketType: spot}
-  gpu: # on demand, so that work goes on when there is no spot capacity
+  gpu-steady:
     min_workers: 0
     max_workers: 1
     resources: {CPU: 16, GPU: 1}
@@ -36,12 +38,19 @@ available_node_types:
       LaunchTemplate: {LaunchTemplateName: pcmil-worker, Version: $Latest}
   cpu-spot:
     min_workers: 0
-    max_workers: 3
+    max_workers: 2
     resources: {CPU: 16}
     node_config:
       InstanceType: m6i.4xlarge
       LaunchTemplate: {LaunchTemplateName: pcmil-worker, Version: $Latest}
       InstanceMarketOptions: {MarketType: spot}
+  cpu-steady:
+    min_workers: 0
+    max_workers: 1
+    resources: {CPU: 16}
+    node_config:
+      InstanceType: m6i.4xlarge
+      LaunchTemplate: {LaunchTemplateName: pcmil-worker, Version: $Latest}
 
 initialization_commands:
   - cloud-init status --wait || true # it holds apt's lock, and exits with 2 on a mere warning

@@ -6,6 +6,7 @@ import re
 import socket
 import sqlite3
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -59,6 +60,22 @@ def test_aws_is_set_up_and_started_as_the_lab_is():
 def test_the_workers_that_can_start_keep_to_both_limits(limit, alive, gpu_nodes, cpu_nodes):
     expected = gpu_nodes * [Node(16, 1, 64)] + cpu_nodes * [Node(16, 0, 64)]
     assert startable(AWS | {"max_workers": limit}, alive) == expected
+
+
+@pytest.mark.parametrize(
+    ("demands", "started"),
+    [
+        ([{"GPU": 1}], {"gpu-steady": 1}),
+        (12 * [{"CPU": 1, "GPU": 0.25}], {"gpu-steady": 1, "gpu-spot": 2}),
+        (20 * [{"CPU": 1}], {"cpu-steady": 1, "cpu-spot": 1}),
+    ],
+)
+def test_rays_scheduler_starts_one_worker_on_demand_and_the_rest_on_spot(demands, started):
+    from ray.autoscaler._private import resource_demand_scheduler as scheduler
+
+    score = partial(scheduler._default_utilization_scorer, node_availability_summary=None)
+    types = {name: {"max_workers": 0} | kind for name, kind in AWS["available_node_types"].items()}
+    assert scheduler.get_nodes_for(types, {"head": 1}, "head", 8, demands, score) == (started, [])
 
 
 @pytest.fixture
@@ -124,7 +141,8 @@ def test_on_a_mocked_aws_every_node_type_starts_with_what_the_stack_made(aws, mo
     }
     assert {name: each.get("InstanceLifecycle") for name, each in machines.items()} == {
         "head": None,
-        "gpu": None,
+        "gpu-steady": None,
+        "cpu-steady": None,
         "gpu-spot": "spot",
         "cpu-spot": "spot",
     }

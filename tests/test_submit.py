@@ -47,7 +47,7 @@ def test_a_pooled_cohort_arrives_whole_and_without_its_slides(ship):
     write_text("mine/a/a.csv", "slide_id,patient_id\na1,p1\nunused,p1")
     write_text("mine/a/splits.csv", "train,val,test\na1,,")
     write_text("mine/clinical.csv", "patient_id,label\np1,cancer")
-    rows = f"b1,/data/b1.svs,benign,val,b1.xml\nb2,b2.svs,benign,test,{Path('mine/b/b2.xml').resolve()}"
+    rows = f"b1,/data/b1.svs,benign,val,b1.xml\nb2,b2.svs,benign,test,{Path.cwd()}/mine/b/b2.xml"
     write_text("mine/b/b.csv", f"slide_id,path,label,split,annotations\n{rows}")
     for name in ("a1.tif", "a1_mask.tif", "unused_mask.tif"):
         write_text(f"mine/a/images/{name}", name)

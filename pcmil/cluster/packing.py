@@ -94,7 +94,7 @@ def _is_relative(name: str | None) -> bool:
 def _cohort(path: Path) -> Shipment:
     shipment, described, drawn, slides = Shipment(), [path], [], set()
     for source, root in _sources(path, described):
-        tables = (source.table, source.splits, source.patients and source.patients.table)
+        tables = (source.table, source.splits, source.patients.table if source.patients else None)
         described += [root / str(name) for name in tables if _is_relative(name)]
         images, annotations = _named_files(source, root)
         shipment.slides_beside |= bool(images) or _is_relative(source.slides)
@@ -138,11 +138,11 @@ def _named_files(source: Source, root: Path) -> tuple[list[Path], list[Path]]:
     # From a relative root, just the relative names come out relative.
     near = Path(os.path.relpath(root))
     slides = read_source(source.model_copy(update=patterns), near, [])
-    images = [] if source.slides and not patterns["slides"] else [slide.path for slide in slides]
+    is_elsewhere = source.slides and not patterns["slides"]
     drawn = [slide.tissue_mask for slide in slides]
     drawn += [file.path for slide in slides for file in slide.annotations]
 
     def ours(files: Sequence[Any]) -> list[Path]:
         return [root / file.relative_to(near) for file in files if file and _is_relative(str(file))]
 
-    return ours(images), ours(drawn)
+    return [] if is_elsewhere else ours([slide.path for slide in slides]), ours(drawn)
