@@ -25,6 +25,7 @@ def cluster(monkeypatch):
         monkeypatch.setenv("PCMIL_CLUSTER_CONFIG", str(file))
         return alive
 
+    monkeypatch.setenv("RAY_ADDRESS", "auto")
     monkeypatch.setattr(ray.util, "placement_group", Mock())
     monkeypatch.setattr(ray.util, "remove_placement_group", Mock())
     monkeypatch.setattr(capacity.time, "sleep", lambda _: pytest.fail("it waited"))
@@ -42,6 +43,12 @@ def test_work_for_cpus_starts_gpu_nodes_only_if_there_are_no_others(cluster):
     assert [node.cpus for node in nodes(for_gpus=False)] == [0, 4]
     cluster(available_node_types=types(gpu=2))
     assert [node.cpus for node in nodes(for_gpus=False)] == [0, 8, 8]
+
+
+def test_an_embedded_ray_plans_for_none_of_the_clusters_workers(cluster, monkeypatch):
+    cluster(available_node_types=types(gpu=2))
+    monkeypatch.delenv("RAY_ADDRESS")
+    assert len(nodes()) == 1
 
 
 def test_what_no_node_can_have_is_refused_at_once(cluster):

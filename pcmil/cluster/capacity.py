@@ -13,6 +13,7 @@ from typing import Any
 
 import yaml
 
+from pcmil.cluster.session import ray_address
 from pcmil.errors import PcmilError, SettingsError
 from pcmil.reports.console import say, warn
 
@@ -35,7 +36,8 @@ class Node:
 
 def nodes(for_gpus: bool = True) -> list[Node]:
     """Every node that work may be planned for. Work for CPUs starts no GPU node, if it can."""
-    if not (name := os.environ.get("PCMIL_CLUSTER_CONFIG")):
+    name = os.environ.get("PCMIL_CLUSTER_CONFIG")
+    if not name or ray_address() == "local":  # an embedded Ray on the head gets no workers
         return _alive()
     config = read_cluster(name)
     if config.get("provider", {}).get("type") == "local":

@@ -38,7 +38,7 @@ def ray_session(gpus: int | None = None) -> Iterator[None]:
 
     `gpus` is how many an embedded Ray claims to have: by default, those that torch can use.
     """
-    address = os.environ.get("RAY_ADDRESS") or "local"
+    address = ray_address()
     with ExitStack() as stack:
         # Ray's core reports routine events as errors. Setting the level yourself brings them back.
         quiet = {"RAY_BACKEND_LOG_LEVEL": os.environ.get("RAY_BACKEND_LOG_LEVEL", "fatal")}
@@ -54,6 +54,10 @@ def ray_session(gpus: int | None = None) -> Iterator[None]:
                 _join(address)
             stack.callback(ray.shutdown)
         yield
+
+
+def ray_address() -> str:
+    return os.environ.get("RAY_ADDRESS") or "local"
 
 
 def local_device() -> str:

@@ -1,6 +1,5 @@
 """Refuse paths that a cluster's nodes do not share, before any work is sent to them."""
 
-import os
 import sys
 import uuid
 from collections.abc import Callable, Mapping, Sequence
@@ -10,7 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from pcmil.cluster.capacity import require_a_worker
-from pcmil.cluster.session import ray_session
+from pcmil.cluster.session import ray_address, ray_session
 from pcmil.cohort.entry import Slide
 from pcmil.errors import PcmilError, StorageError, listing, reason_for
 from pcmil.storage import is_remote, write_bytes
@@ -25,7 +24,7 @@ def on_cluster() -> bool:
     """Whether work may run on other machines. It starts no Ray."""
     if (ray := sys.modules.get("ray")) and ray.is_initialized() and len(ray.nodes()) > 1:
         return True
-    return (os.environ.get("RAY_ADDRESS") or "local") != "local"
+    return ray_address() != "local"
 
 
 def on_each_node(

@@ -17,6 +17,8 @@ from machines import ADDRESSES, CHECKOUT, HOME, SYSTEM_PATH, Machine
 
 CLUSTER = f"{HOME}/lab.yaml"
 HUB_TOKEN = "hf_NotARealTokenButEasyToSearchFor"
+# On a busy machine, Ray's workers would get next to no time, and its nodes would give up starting.
+PATIENT = {"RAY_worker_niceness": "0", "RAY_raylet_start_wait_time_s": "300"}
 STORAGE = f"""
 import json, signal
 from s3_server import seaweedfs
@@ -102,12 +104,16 @@ def _make_node(machine, public_key, variables):
     )
     ray = f"#!{HOME}/.pcmil/venv/bin/python\nfrom ray.scripts.scripts import main\nmain()\n"
     write_text(folder / "bin/ray", ray).chmod(0o755)
-    variables = variables | {
-        "PIP_CONFIG_FILE": "/dev/null",
-        "PIP_NO_INDEX": "1",
-        "PIP_FIND_LINKS": "/srv/wheels",
-        "RAY_OVERRIDE_RESOURCES": '{"CPU": 1}',
-    }
+    variables = (
+        variables
+        | PATIENT
+        | {
+            "PIP_CONFIG_FILE": "/dev/null",
+            "PIP_NO_INDEX": "1",
+            "PIP_FIND_LINKS": "/srv/wheels",
+            "RAY_OVERRIDE_RESOURCES": '{"CPU": 1}',
+        }
+    )
     exports = (f"export {name}={shlex.quote(value)}\n" for name, value in variables.items())
     write_text(machine.home / ".bashrc", "".join(exports))
     _make_key(machine, "host")

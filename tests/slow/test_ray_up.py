@@ -13,7 +13,10 @@ from builders import slide_cohort, write_text
 from lab import CLUSTER, HUB_TOKEN, make_lab, start_storage
 from machines import ADDRESSES, Network, require_namespaces
 
-SWEEP = "base: {epochs: 6}\ngrid: {alpha: [slide-only, 50/0/0/50], seed: [0, 1, 2, 3]}"
+# Enough work that the quicker node cannot do it all while the other is importing torch.
+SWEEP = """base: {epochs: 40, min_epochs: 40}
+grid: {alpha: [slide-only, 50/0/0/50], seed: [0, 1, 2, 3]}
+"""
 COHORT = """sources:
   - {table: cohort.csv, slides: 's3://tests/slides/{slide_id}.tif'}
 """
@@ -44,7 +47,7 @@ def swept(lab):
     """Submitted as soon as `ray up` ends, when the worker has yet to join."""
     encoder = ["--encoder=resnet18", "--weights=s3://tests/slides/weights.safetensors"]
     files = ["my study/sweep.yaml", "my study/cohort.yaml"]
-    return lab.submit("sweep", *files, STORE, OUT, *encoder, "--input-px=96")
+    return lab.submit("sweep", *files, STORE, OUT, *encoder, "--input-px=192")
 
 
 @contextmanager
@@ -85,12 +88,8 @@ def test_a_sweep_goes_from_slides_to_mlflow_with_both_nodes_working(lab, swept):
     assert "50/0/0/50" in lab.pcmil("report", OUT)
     address = {node["node_id"]: node["node_ip"] for node in listed(lab, "nodes")}
     finished = [task for task in listed(lab, "tasks") if task["state"] == "FINISHED"]
-    for work in (
-        lambda name: name.startswith("MapBatches(_EmbedChunks)"),
-        "ImplicitFunc.train".__eq__,
-    ):
-        where = {address[task["node_id"]] for task in finished if work(task["name"])}
-        assert where == NODES, {task["name"] for task in finished}
+    for work in ("MapWorker(MapBatches(_EmbedChunks)).submit", "_train.train"):
+        assert {address[task["node_id"]] for task in finished if task["name"] == work} == NODES
     assert in_mlflow(lab) == (9 * ["FINISHED"], {"json", "safetensors"})
 
 

@@ -6,12 +6,17 @@ import shutil
 import pytest
 import yaml
 from builders import slide_cohort, write_text
-from lab import with_python
+from lab import PATIENT, with_python
 from machines import HOME, Network, require_namespaces
 
 CONFIG = {
     "cluster_name": "scaling",
     "max_workers": 4,
+    "idle_timeout_minutes": 30,
+    "upscaling_speed": 1,
+    **{key: {} for key in ("auth", "docker", "file_mounts")},
+    **{f"{kind}_commands": [] for kind in ("initialization", "worker_setup", "worker_start_ray")},
+    "cluster_synced_files": [],
     "provider": {
         "type": "fake_multinode",  # it starts real nodes, on this machine
         "use_node_id_as_ip": True,
@@ -64,7 +69,7 @@ def head(tmp_path_factory, weights):
             "base: {epochs: 30, min_epochs: 30}\ngrid: {seed: [0, 1, 2, 3, 4, 5]}",
         )
         config = write_text(head.home / "ray_bootstrap_config.yaml", yaml.safe_dump(CONFIG))
-        head.environment |= {
+        head.environment |= PATIENT | {
             "RAY_FAKE_CLUSTER": "1",
             "RAY_AUTH_TOKEN": "test-token",
             "RAY_enable_autoscaler_v2": "0",
