@@ -1,4 +1,4 @@
-"""Planning from what a cluster can have. tests/slow/test_scaling.py has a real autoscaler."""
+"""Planning from what a cluster can have. tests/slow/test_scaling.py has real nodes."""
 
 import json
 from unittest.mock import Mock

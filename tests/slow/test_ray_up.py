@@ -47,7 +47,7 @@ def swept(lab):
     """Submitted as soon as `ray up` ends, when the worker has yet to join."""
     encoder = ["--encoder=resnet18", "--weights=s3://tests/slides/weights.safetensors"]
     files = ["my study/sweep.yaml", "my study/cohort.yaml"]
-    return lab.submit("sweep", *files, STORE, OUT, *encoder, "--input-px=192")
+    return lab.submit("sweep", *files, STORE, OUT, *encoder, "--input-px=160")
 
 
 @contextmanager

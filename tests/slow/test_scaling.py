@@ -1,38 +1,20 @@
-"""Ray's own autoscaler starts nodes with logical GPUs, from a head that offers nothing."""
+"""Nodes with logical GPUs join a head that has none, once a sweep asks for one."""
 
 import json
 import shutil
+import subprocess
 
-import pytest
 import yaml
 from builders import slide_cohort, write_text
 from lab import PATIENT, with_python
 from machines import HOME, Network, require_namespaces
 
-CONFIG = {
-    "cluster_name": "scaling",
-    "max_workers": 4,
-    "idle_timeout_minutes": 30,
-    "upscaling_speed": 1,
-    **{key: {} for key in ("auth", "docker", "file_mounts")},
-    **{f"{kind}_commands": [] for kind in ("initialization", "worker_setup", "worker_start_ray")},
-    "cluster_synced_files": [],
-    "provider": {
-        "type": "fake_multinode",  # it starts real nodes, on this machine
-        "use_node_id_as_ip": True,
-        "disable_node_updaters": True,
-        "disable_launch_config_check": True,
-    },
-    "head_node_type": "ray.head.default",
-    "available_node_types": {
-        "ray.head.default": {"resources": {"CPU": 0}, "max_workers": 0, "node_config": {}},
-        "gpu": {"resources": {"CPU": 3, "GPU": 1}, "max_workers": 2, "node_config": {}},
-        "cpu": {"resources": {"CPU": 4}, "min_workers": 1, "max_workers": 1, "node_config": {}},
-    },
-}
+# Of the three that it promises, two come.
+CONFIG = {"available_node_types": {"gpu": {"resources": {"CPU": 3, "GPU": 1}, "max_workers": 3}}}
+SWEEP = "base: {epochs: 30, min_epochs: 30}\ngrid: {seed: [0, 1, 2, 3, 4, 5]}"
 # Runs a sweep, and records each moment's actors by the node that holds them.
 DRIVER = """
-import json, threading, time
+import json, os, threading, time
 import pcmil, ray
 from pcmil.cluster.session import ray_session
 
@@ -46,7 +28,9 @@ def watch():
         ])
         time.sleep(0.2)
 
-with ray_session():
+with ray_session(gpus=0):
+    os.environ["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address
+    print("Head at", os.environ["RAY_ADDRESS"], flush=True)
     moments = []
     threading.Thread(target=watch, daemon=True).start()
     pcmil.sweep(
@@ -55,46 +39,37 @@ with ray_session():
     )
     json.dump(moments, open("moments.json", "w"))
 """
+GPU_NODE = """
+import signal, sys
+from ray._private import node, parameter
+wanted = parameter.RayParams(
+    gcs_address=sys.argv[1], node_ip_address="127.0.0.1", num_cpus=3, num_gpus=1,
+    node_manager_port=0, min_worker_port=0, max_worker_port=0, include_log_monitor=False,
+    dashboard_agent_listen_port=None,
+)
+running = node.Node(wanted, head=False)
+signal.pause()
+"""
 
 
-@pytest.fixture(scope="module")
-def head(tmp_path_factory, weights):
+def test_actors_and_half_gpu_trials_go_to_gpu_nodes_without_waiting_for_the_last(tmp_path, weights):
     require_namespaces()
-    with Network(tmp_path_factory.mktemp("scaling")) as network:
+    with Network(tmp_path) as network:
         head = with_python(network.add("head"))
+        head.environment |= PATIENT | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "test-token"}
+        head.environment["PCMIL_CLUSTER_CONFIG"] = f"{HOME}/cluster.yaml"
+        write_text(head.home / "cluster.yaml", yaml.safe_dump(CONFIG))
         slide_cohort(head.home)
         shutil.copy(weights, head.home / "weights")
-        write_text(
-            head.home / "sweep.yaml",
-            "base: {epochs: 30, min_epochs: 30}\ngrid: {seed: [0, 1, 2, 3, 4, 5]}",
-        )
-        config = write_text(head.home / "ray_bootstrap_config.yaml", yaml.safe_dump(CONFIG))
-        head.environment |= PATIENT | {
-            "RAY_FAKE_CLUSTER": "1",
-            "RAY_AUTH_TOKEN": "test-token",
-            "RAY_enable_autoscaler_v2": "0",
-            "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",
-            "AUTOSCALER_UPDATE_INTERVAL_S": "1",
-        }
-        options = (
-            f"--num-cpus=0 --include-dashboard=false --autoscaling-config={HOME}/{config.name}"
-        )
-        head.run("sh", "-c", f"ray start --head {options} >log 2>&1 || {{ cat log; false; }}")
-        head.environment["RAY_ADDRESS"] = "auto"
-        yield head
+        write_text(head.home / "sweep.yaml", SWEEP)
 
-
-def told(head, **kinds):
-    """Variables with which pcmil believes in these node types too, which never start."""
-    types = CONFIG["available_node_types"] | kinds
-    write_text(head.home / "told.yaml", yaml.safe_dump(CONFIG | {"available_node_types": types}))
-    return {"PCMIL_CLUSTER_CONFIG": f"{HOME}/told.yaml"}
-
-
-def test_actors_and_half_gpu_trials_go_to_gpu_nodes_without_waiting_for_the_last(head):
-    never = {"resources": {"CPU": 2, "GPU": 1}, "max_workers": 1}
-    head.run("python", "-c", DRIVER, variables=told(head, never=never))
+        sweep = head.start("python", "-c", DRIVER, stderr=subprocess.STDOUT)
+        address = next(line for line in sweep.stdout if line.startswith("Head at")).split()[-1]
+        assert any("Waiting for a worker with a GPU" in line for line in sweep.stdout)
+        for _ in range(2):
+            head.start("python", "-c", GPU_NODE, address)
+        said, _ = sweep.communicate(timeout=900)
+        assert sweep.returncode == 0, said
 
     moments = json.loads((head.home / "moments.json").read_text())
     for kind, most_on_a_node in (("_EmbedChunks", 1), ("ImplicitFunc", 2)):
