@@ -35,7 +35,7 @@ with ray_session(gpus=0):
     threading.Thread(target=watch, daemon=True).start()
     pcmil.sweep(
         "sweep.yaml", "cohort.csv", "store", "out", gpus_per_trial=0.5,
-        encoder="resnet18", weights="weights", input_px=32,
+        encoder="resnet18", weights="w.safetensors", input_px=32,
     )
     json.dump(moments, open("moments.json", "w"))
 """
@@ -60,7 +60,7 @@ def test_actors_and_half_gpu_trials_go_to_gpu_nodes_without_waiting_for_the_last
         head.environment["PCMIL_CLUSTER_CONFIG"] = f"{HOME}/cluster.yaml"
         write_text(head.home / "cluster.yaml", yaml.safe_dump(CONFIG))
         slide_cohort(head.home)
-        shutil.copy(weights, head.home / "weights")
+        shutil.copy(weights, head.home / "w.safetensors")
         write_text(head.home / "sweep.yaml", SWEEP)
 
         sweep = head.start("python", "-c", DRIVER, stderr=subprocess.STDOUT)
