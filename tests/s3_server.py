@@ -45,7 +45,7 @@ def _client(key, secret, region, endpoint):
 
 
 @contextmanager
-def seaweedfs(folder):
+def seaweedfs(folder, host="127.0.0.1"):
     """Run a server that keeps its data in `folder`. Yield the variables that clients need."""
     folder = Path(folder)
     identities = [
@@ -67,8 +67,8 @@ def seaweedfs(folder):
     ]
     options = dict(zip(names, free_ports(len(names)), strict=True)) | {
         "dir": folder,
-        "ip": "127.0.0.1",
-        "ip.bind": "127.0.0.1",
+        "ip": host,
+        "ip.bind": host,
         "master.telemetry": "false",
         "master.peers": "none",  # spares an election
         "volume.max": 1000,
@@ -79,7 +79,7 @@ def seaweedfs(folder):
         "s3.port.iceberg": 0,
     }
     environment = KEYS | {
-        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{options['s3.port']}",
+        "AWS_ENDPOINT_URL": f"http://{host}:{options['s3.port']}",
         "AWS_DEFAULT_REGION": "us-east-1",
         "AWS_EC2_METADATA_DISABLED": "true",
         "AWS_CONFIG_FILE": os.devnull,

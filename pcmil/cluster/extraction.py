@@ -21,8 +21,9 @@ import cv2
 import numpy as np
 import ray.data
 
+from pcmil.cluster.capacity import Node, nodes
 from pcmil.cluster.parcels import Parcel
-from pcmil.cluster.session import Node, nodes, worker_device
+from pcmil.cluster.session import worker_device
 from pcmil.cohort.entry import Slide
 from pcmil.errors import PcmilError, reason_for
 from pcmil.features.attempts import attempt
@@ -135,7 +136,7 @@ def _embedding(dataset: ray.data.Dataset, work: _Work, chunks: int, tiles: int) 
         _EmbedChunks,
         fn_constructor_args=(work, threads, tiles // actors),
         compute=ray.data.ActorPoolStrategy(
-            size=actors,
+            size=actors,  # those that wait for a node make the autoscaler start one
             max_tasks_in_flight_per_actor=2 * at_once,
             max_concurrent_calls_per_actor=at_once,
             enable_true_multi_threading=at_once > 1,

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from pcmil.cluster.session import nodes
+from pcmil.cluster.capacity import nodes
 from pcmil.cluster.visibility import ANSWER_SECONDS, on_cluster, on_each_node, require_shared
 from pcmil.errors import PcmilError, StoreError
 from pcmil.storage import free_cache, remove_tree, write_bytes

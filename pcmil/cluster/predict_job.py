@@ -118,7 +118,7 @@ def _predict(
         drawn = files_of([each.slide for each in requests]) if predictor.maps else []
         models = [folder / RECORD_FILE for folder in chosen.folders]
         for files in (models, shards, drawn):
-            require_shared(session, [predictor.folder.path], files)
+            require_shared(session, [predictor.folder.path], files, for_gpus=False)
         session.enter_context(ray_session())
         from pcmil.cluster.prediction import predict_on_ray
 

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import ray.data
 
+from pcmil.cluster.capacity import nodes
 from pcmil.cluster.extraction import Batch, configure_data, cpu_actors, rows_of
-from pcmil.cluster.session import nodes, worker_device
+from pcmil.cluster.session import worker_device
 from pcmil.errors import reason_for
 from pcmil.features.attempts import attempt
 from pcmil.storage import remove_tree
@@ -28,7 +29,8 @@ def predict_on_ray(
     remove_tree(attempts)
     attempts.mkdir()
     largest = max(request.info.tiles * request.info.recipe.width for request in requests)
-    actors, threads = cpu_actors(nodes(), WORKER_GB + GB_A_MILLION_VALUES * largest / 1e6)
+    actor_gb = WORKER_GB + GB_A_MILLION_VALUES * largest / 1e6
+    actors, threads = cpu_actors(nodes(for_gpus=False), actor_gb)
     items = [{"request": pickle.dumps(request)} for request in requests]
     dataset = ray.data.from_items(items, override_num_blocks=len(items)).map(
         _PredictSlides,

@@ -8,9 +8,10 @@ from typing import Any
 
 from ray import tune
 
+from pcmil.cluster.capacity import nodes, require
 from pcmil.cluster.node_banks import NodeBanks
 from pcmil.cluster.parcels import Parcel
-from pcmil.cluster.session import nodes, worker_device
+from pcmil.cluster.session import worker_device
 from pcmil.errors import reason_for
 from pcmil.workflows.experiment import Experiment
 from pcmil.workflows.run_folder import Trial
@@ -34,6 +35,7 @@ def run_trials(
     """
     # One thread a trial: parallel trials beat parallel arithmetic, and sums keep one order.
     gpus = gpus_per_trial if any(node.gpus for node in nodes()) else 0
+    require("A trial", cpus=1, gpus=gpus)
     slots = sum(min(node.cpus, int(node.gpus / gpus)) if gpus else node.cpus for node in nodes())
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
     tune.Tuner(

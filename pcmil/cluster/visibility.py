@@ -1,6 +1,5 @@
 """Refuse paths that a cluster's nodes do not share, before any work is sent to them."""
 
-import os
 import sys
 import uuid
 from collections.abc import Callable, Mapping, Sequence
@@ -9,7 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from pcmil.cluster.session import ray_session
+from pcmil.cluster.capacity import require_a_worker
+from pcmil.cluster.session import ray_address, ray_session
 from pcmil.cohort.entry import Slide
 from pcmil.errors import PcmilError, StorageError, listing, reason_for
 from pcmil.storage import is_remote, write_bytes
@@ -24,7 +24,7 @@ def on_cluster() -> bool:
     """Whether work may run on other machines. It starts no Ray."""
     if (ray := sys.modules.get("ray")) and ray.is_initialized() and len(ray.nodes()) > 1:
         return True
-    return (os.environ.get("RAY_ADDRESS") or "local") != "local"
+    return ray_address() != "local"
 
 
 def on_each_node(
@@ -67,12 +67,16 @@ def files_of(slides: Sequence[Slide]) -> list[Path]:
 
 
 def require_shared(
-    session: ExitStack, written: Sequence[Path] = (), read: Sequence[Path] = ()
+    session: ExitStack,
+    written: Sequence[Path] = (),
+    read: Sequence[Path] = (),
+    for_gpus: bool = True,
 ) -> None:
     """Each node must see and change a token in the `written` folders, and see the `read` files."""
     if not on_cluster():
         return
     session.enter_context(ray_session())
+    require_a_worker(for_gpus)  # a head that is alone would pass, whatever the paths
     tokens = [folder / f".token-{uuid.uuid4().hex}" for folder in written]
     sizes = {path: path.stat().st_size for path in _sample(read) if path.is_file()}
     with ExitStack() as tidy:
