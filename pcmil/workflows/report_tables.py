@@ -82,12 +82,12 @@ class ReportTables:
                 cells = [_range([getattr(fit, name) for fit in own]) for name in fitted]
                 cells += [_cell(self._estimates.score(row, (context, m)), m) for m in metrics]
                 lines.append(Line([row.label, context], cells))
-        names = ["Temperature", "Threshold", "98% threshold"][: len(fitted)]
+        names = ["Temperature", "Offset", "Threshold", "98% threshold"][: len(fitted)]
         header = ["Setting", "Context", *names, *(METRICS[metric].title for metric in metrics)]
         note = (
-            "What was fitted on validation is the mean of the trials, with its range; thresholds "
-            "are logits. For the scores, brackets hold the 95% interval over patients. ECE is "
-            "biased upwards on few bags, and so is its interval."
+            "What was fitted on validation is the mean of the trials, with its range; offsets and "
+            "thresholds are logits. For the scores, brackets hold the 95% interval over patients. "
+            "ECE is biased upwards on few bags, and so is its interval."
         )
         yield Table("calibration", f"Calibration {self._on}", header, lines, _noted(note, lines))
 
