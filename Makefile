@@ -7,7 +7,7 @@ demo: .venv/installed
 	$(BIN)/pcmil demo
 
 test: .venv/installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest --ignore tests/slow --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest --ignore tests/slow --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 test-slow: .venv/installed
 	$(BIN)/pytest tests/slow

@@ -21,6 +21,11 @@ def pytest_configure():
     configure_mlflow()
 
 
+def pytest_collection_modifyitems(items):
+    # The longest file starts first, so that the other process runs the rest beside it.
+    items.sort(key=lambda item: item.path.name != "test_whole_runs.py")
+
+
 @pytest.fixture(autouse=True)
 def _work_in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

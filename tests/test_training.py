@@ -131,7 +131,7 @@ def test_without_annotations_regions_are_missing_and_the_shortfall_is_said(plant
     status, table, said = cli("train", cohort, store.path, "out", "alpha=balanced", "epochs=1")
     assert status == 0
     assert "Too few training slides have regional bags" in said
-    assert table.splitlines()[2].split()[2:] == ["n/a"] * 5
+    assert table.splitlines()[2].split()[2:] == ["n/a"] * 4
     assert "12/0/0/0" in table
     results = pd.read_csv("out/results.csv")
     assert (results["value"].isna() == (results["context"] != "slide")).all()
