@@ -7,10 +7,10 @@ demo: .venv/installed
 	$(BIN)/pcmil demo
 
 test: .venv/installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest --ignore tests/slow --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m "not slow" --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 test-slow: .venv/installed
-	$(BIN)/pytest tests/slow
+	$(BIN)/pytest -m slow
 
 lint: .venv/installed
 	$(BIN)/ruff check .

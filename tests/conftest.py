@@ -21,7 +21,10 @@ def pytest_configure():
     configure_mlflow()
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    for item in (item for item in items if item.path.parent.name == "slow"):
+        item.add_marker("slow")
     # The longest file starts first, so that the other process runs the rest beside it.
     items.sort(key=lambda item: item.path.name != "test_whole_runs.py")
 

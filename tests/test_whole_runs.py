@@ -97,6 +97,7 @@ def kill_once(arguments, pattern, count):
         process.wait()
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_twice_ends_byte_for_byte_as_an_unbroken_one(arguments, unbroken):
     kill_once(arguments, "store/*.parquet", 2)
     shards = {path: path.stat().st_mtime_ns for path in Path("store").glob("*.parquet")}
@@ -129,6 +130,7 @@ def test_embedded_mode_listens_on_and_reaches_for_loopback_only(arguments):
     assert Path("out/results.csv").exists()
 
 
+@pytest.mark.slow
 def test_ray_address_and_a_tracking_server_are_used_when_set(arguments, unbroken):
     # Without this file and these variables, a head that is started by hand calls out.
     write_text("ray_bootstrap_config.yaml", "{}")
