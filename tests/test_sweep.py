@@ -135,7 +135,7 @@ def test_a_failed_trial_fails_the_sweep_and_spares_the_others(arguments, capsys)
     blocked.write_text("a file where the trial's folder should go")
     with pytest.raises(IncompleteError, match="1 of 4 trials failed"):
         pcmil.sweep(*arguments, "out")
-    assert "alpha=100/0/0/0 seed=0 failed: FileExistsError" in capsys.readouterr().err
+    assert "alpha=100/0/0/0 seed=0 failed: NotADirectoryError" in capsys.readouterr().err
     assert "Only 3 of 4 trials have finished" in pcmil.report("out")
     assert best_settings("out")[0] == "40/20/20/20"
 
