@@ -75,7 +75,9 @@ def test_actors_and_half_gpu_trials_go_to_gpu_nodes_without_waiting_for_the_last
     for kind, most_on_a_node in (("_EmbedChunks", 1), ("ImplicitFunc", 2)):
         places = [[(node, gpus) for name, node, gpus in now if kind in name] for now in moments]
         used = {place for now in places for place in now}
-        assert [gpus for _, gpus in used] == [1, 1], kind
+        assert {gpus for _, gpus in used} == {1}, kind
+        # One embedder can finish these few tiles before a second has started.
+        assert len(used) == 2 or kind == "_EmbedChunks"
         assert max(now.count(place) for now in places for place in used) == most_on_a_node
     assert len(list(head.home.glob("store/*.parquet"))) == 8
     assert len(list(head.home.glob("out/trials/*/trial.json"))) == 6
