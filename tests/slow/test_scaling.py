@@ -48,6 +48,7 @@ wanted = parameter.RayParams(
     dashboard_agent_listen_port=None,
 )
 running = node.Node(wanted, head=False)
+print("Joined", flush=True)
 signal.pause()
 """
 
@@ -66,8 +67,9 @@ def test_actors_and_half_gpu_trials_go_to_gpu_nodes_without_waiting_for_the_last
         sweep = head.start("python", "-c", DRIVER, stderr=subprocess.STDOUT)
         address = next(line for line in sweep.stdout if line.startswith("Head at")).split()[-1]
         assert any("Waiting for a worker with a GPU" in line for line in sweep.stdout)
-        for _ in range(2):
-            head.start("python", "-c", GPU_NODE, address)
+        for _ in range(2):  # in turn, or they would choose the same names for their sockets
+            started = head.start("python", "-c", GPU_NODE, address)
+            assert any("Joined" in line for line in started.stdout)
         said, _ = sweep.communicate(timeout=900)
         assert sweep.returncode == 0, said
 
