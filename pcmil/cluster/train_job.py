@@ -45,7 +45,7 @@ def complete_run(
                 _search(run, plan)
             else:
                 run.begin(experiment.record(plan.trials))
-            run.finish(run.record.trials if not plan.search else run.record.compared)
+            run.finish(run.record.compared)
         finally:
             remove_tree(folder.scratch)
         trials = run.record.trials

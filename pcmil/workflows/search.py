@@ -43,9 +43,10 @@ class Search:
         self._search, self._base = plan.search, plan.trials[0].settings
         self._experiment, self._sampler = experiment, sampler
         has_regions = len(experiment.task.contexts) > 1
-        mixes = Mixes(self._search, self._reach()) if has_regions and plan.searches_alpha else None
+        reach = self._reach() if has_regions and plan.searches_alpha else {}
+        mixes = Mixes(self._search, reach) if reach else None
         self._space = Space(self._search, self._base, mixes)
-        if not (self._search.settings or (mixes and self._reach()["any"])):
+        if not (self._search.settings or reach.get("any")):
             raise SettingsError(
                 "There is nothing to search: α is fixed or no training slide has regional bags, "
                 "and `settings` is empty. Annotate slides, or list settings to search."
