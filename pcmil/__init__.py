@@ -10,6 +10,8 @@ _HOMES = {
     "PcmilError": "pcmil.errors",
     "Store": "pcmil.features.store",
     "check": "pcmil.api.features",
+    "distill": "pcmil.api.distillation",
+    "scout": "pcmil.api.distillation",
     "encoders": "pcmil.api.features",
     "export_features": "pcmil.api.features",
     "extract": "pcmil.api.features",

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from pcmil.cluster.predict_job import Embedding, gather_features, predict_slides
+from pcmil.cluster.gathering import Embedding, gather_features
+from pcmil.cluster.predict_job import predict_slides
 from pcmil.cluster.registry import fetch_model, is_in_mlflow, register_model
 from pcmil.cluster.session import local_device
 from pcmil.errors import CohortError, IncompleteError, SettingsError, listing
@@ -20,6 +21,7 @@ from pcmil.storage import PathLike, exclusive, location
 from pcmil.workflows.model_choice import Chosen
 from pcmil.workflows.prediction_folder import PredictionFolder
 from pcmil.workflows.prediction_inputs import Input, read_inputs
+from pcmil.workflows.scouting import Scout
 
 if TYPE_CHECKING:
     from pcmil.mil.model import Model
@@ -33,6 +35,7 @@ def predict(
     ensemble: bool = False,
     split: str | None = None,
     mpp: float | None = None,
+    fast: bool = False,
     maps: bool = True,
     context: str = "2mm",
     threshold: float = 0.9,
@@ -43,14 +46,17 @@ def predict(
 
     `model` is a model, its folder, a run folder or an MLflow address; several are averaged, as are
     a run's winning seeds and folds with `ensemble`. `slides` are files, folders, cohorts or stores.
+    With `fast`, only the regions that the model's `scout` doubts at 5x are embedded at 20x.
     """
     drawing = MapSettings.parse({"context": context, "threshold": threshold}, "predict")
     with ExitStack() as stack:
         chosen = Chosen.of([_folder_of(each, stack) for each in _listed(model)], ensemble)
+        scout = Scout.of(chosen) if fast else None
         folder = PredictionFolder(location(out or _scratch(stack)))
         inputs = read_inputs(_listed(slides), folder.path, split, chosen.splits, mpp)
         embedding = _embedding(folder.path, weights, trust_remote_code)
-        return predict_slides(chosen, inputs, folder, embedding, drawing if maps and out else None)
+        wanted = drawing if maps and out else None
+        return predict_slides(chosen, inputs, folder, embedding, wanted, scout)
 
 
 def compare(

@@ -3,32 +3,31 @@
 import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pcmil.cluster.extract_job import update_store
+from pcmil.cluster.session import require_gpu_share
 from pcmil.cluster.visibility import require_shared
 from pcmil.cohort.cohort import Cohort
 from pcmil.cohort.entry import Slide
 from pcmil.cohort.problems import refuse_errors
-from pcmil.errors import SettingsError, StoreError
-from pcmil.features.recipe import Recipe
+from pcmil.errors import SettingsError
 from pcmil.features.store import Store
 from pcmil.storage import PathLike, listings
 from pcmil.workflows.quick_checks import missing_files, training_problems
-from pcmil.workflows.recipes import ExtractOptions, resolve_recipe
+from pcmil.workflows.recipes import ExtractOptions, unchanged_recipe
 
 if TYPE_CHECKING:
     import pandas as pd
 
     from pcmil.mil.model import Model
-    from pcmil.workflows.sweep_file import Plan
 
 
 def train(
     cohort: Cohort | PathLike, store: Store | PathLike, out: PathLike | None = None, **settings: Any
 ) -> "Model":
     """Train one model in this process. With `out`, also write a run folder and log to MLflow."""
+    from pcmil.cluster.sweep_stores import stores_for
     from pcmil.cluster.train_job import complete_run, in_this_process
     from pcmil.mil.model import Model
     from pcmil.workflows.run_folder import RunFolder
@@ -41,7 +40,7 @@ def train(
     with ExitStack() as stack:
         folder = RunFolder(out or stack.enter_context(tempfile.TemporaryDirectory()))
         folder.require_ours()
-        stores = _stores(plan, store)
+        cohort, stores = stores_for(plan, cohort, store, stack)
         complete_run(plan, cohort, stores, folder, in_this_process, track=bool(out))
         return Model.load(folder.best)
 
@@ -60,18 +59,18 @@ def sweep(
 
     `settings` are training settings, which replace the sweep's own, and `extract`'s options.
     """
+    from pcmil.cluster.sweep_stores import plain_stores, stores_for
     from pcmil.cluster.train_job import complete_run, on_ray_tune
     from pcmil.workflows.run_folder import RunFolder
     from pcmil.workflows.sweep_file import find_sweep, plan_sweep
 
     given = {key: settings.pop(key, None) for key in ExtractOptions.model_fields}
     plan = plan_sweep(find_sweep(sweep), settings)
-    if not 0.01 <= gpus_per_trial <= 1:
-        raise SettingsError(f"`gpus_per_trial` is {gpus_per_trial}. Give a share from 0.01 to 1.")
+    require_gpu_share(gpus_per_trial)
     cohort, store, folder = Cohort.read(cohort), Store(store), RunFolder(out)
     folder.require_ours()
-    options, stores = ExtractOptions.parse(given, "sweep"), _stores(plan, store)
-    if options != ExtractOptions() and all(each.path != store.path for each in stores.values()):
+    options, plain = ExtractOptions.parse(given, "sweep"), plain_stores(plan, store)
+    if options != ExtractOptions() and all(each.path != store.path for each in plain.values()):
         raise SettingsError(f"The extraction options are for {store.path}, which no trial uses.")
 
     @listings()
@@ -82,42 +81,28 @@ def sweep(
         require_shared(session, written=[folder.path])
 
     with ExitStack() as session:
-        for each in stores.values():
+        for each in plain.values():
             own = options if each.path == store.path else ExtractOptions()
-            recipe, path = _unchanged_recipe(own, each, trust_remote_code)
+            recipe, path = unchanged_recipe(own, each, trust_remote_code)
             update_store(cohort.slides, each, recipe, path, session, foresee, trust_remote_code)
+        compared, stores = stores_for(plan, cohort, store, session, trust_remote_code)
         runner = on_ray_tune(session, gpus_per_trial)
-        return complete_run(plan, cohort, stores, folder, runner).table
+        return complete_run(plan, compared, stores, folder, runner).table
 
 
 def report(out: PathLike, split: str = "test") -> str:
     """Bring a run folder's report.html up to date, and return its tables of `split` as text."""
     from pcmil.workflows import summary
+    from pcmil.workflows.distillation_folder import DistillationFolder
     from pcmil.workflows.report import refresh_report
     from pcmil.workflows.results import Results
     from pcmil.workflows.run_folder import RunFolder
 
     if split not in ("val", "test"):
         raise SettingsError(f"`split` is {split!r}. Give val or test.")
+    if (distilled := DistillationFolder(out)).exists:
+        from pcmil.workflows.distillation_report import summary_of
+
+        return summary_of(distilled)
     results = Results(RunFolder(out))
     return summary.text(results, refresh_report(results), split)
-
-
-def _stores(plan: "Plan", default: Store) -> dict[str | None, Store]:
-    stores = {name: Store(name or default) for name in (t.settings.features for t in plan.trials)}
-    for name, store in stores.items():
-        if name and store.path != default.path and not store.exists:
-            raise StoreError(f"`features` names {store.path}, which is no store. Extract it first.")
-    return stores
-
-
-def _unchanged_recipe(
-    options: ExtractOptions, store: Store, trust_remote_code: bool
-) -> tuple[Recipe, Path | None]:
-    recipe, weights = resolve_recipe(options, store, trust_remote_code)
-    if store.slide_ids and store.recipe != recipe:
-        raise StoreError(
-            f"{store.path} was made differently ({store.recipe.differences(recipe)}). Leave those "
-            "options out to use it as it is, or name another store."
-        )
-    return recipe, weights

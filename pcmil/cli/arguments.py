@@ -28,9 +28,10 @@ InputPx = Annotated[
 MinTissue = Annotated[
     float | None, typer.Option(help="The share of a tile that must be tissue. Default: 0.25.")
 ]
+GpusPerTrial = Annotated[float, typer.Option(help="0.25 runs four trials on a GPU.")]
 
-_POSITIONAL = ("sweep", "cohort", "store", "out", "slides")
-_OPTIONS = ("gpus_per_trial", "trust_remote_code")
+_POSITIONAL = ("sweep", "cohort", "store", "out", "slides", "model", "coarse")
+_OPTIONS = ("gpus_per_trial", "trust_remote_code", "sensitivity")
 
 
 def parse_settings(pairs: list[str] | None) -> dict[str, str]:

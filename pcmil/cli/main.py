@@ -9,7 +9,7 @@ import typer
 
 import pcmil
 from pcmil.cli import arguments as a
-from pcmil.cli import cluster, prediction
+from pcmil.cli import cluster, distillation, prediction
 from pcmil.errors import PcmilError
 
 app = typer.Typer(
@@ -135,7 +135,7 @@ def sweep(
     input_px: a.InputPx = None,
     min_tissue: a.MinTissue = None,
     trust_remote_code: a.TrustRemoteCode = False,
-    gpus_per_trial: Annotated[float, typer.Option(help="0.25 runs four trials on a GPU.")] = 1,
+    gpus_per_trial: a.GpusPerTrial = 1,
 ) -> None:
     """Extract what the store lacks, run a grid of trials, and print the table."""
     options = {"encoder": encoder, "weights": weights, "mpp": mpp, "input_px": input_px}
@@ -152,6 +152,7 @@ def report(out: a.Out, split: Annotated[str, typer.Option(help="test or val.")] 
 
 
 app.add_typer(prediction.app)
+app.add_typer(distillation.app)
 app.add_typer(cluster.app)
 
 

@@ -35,6 +35,9 @@ def predict(
     mpp: Annotated[
         float | None, typer.Option(help="The slides' µm/px, in place of theirs.")
     ] = None,
+    fast: Annotated[
+        bool, typer.Option("--fast", help="Use 20x only where 5x is in doubt. Run `scout` first.")
+    ] = False,
     maps: Annotated[bool, typer.Option(help="Write a PNG, GeoJSON and page a slide.")] = True,
     context: Context = "2mm",
     threshold: Threshold = 0.9,
@@ -51,6 +54,7 @@ def predict(
         ensemble=ensemble,
         split=split,
         mpp=mpp,
+        fast=fast,
         maps=maps,
         context=context,
         threshold=threshold,
@@ -59,6 +63,8 @@ def predict(
     )
     shown = table.dropna(axis=1, how="all")
     print(shown.to_string(index=False, na_rep="", float_format="%.3f", max_rows=MOST_PRINTED))
+    if "zoomed_tiles" in table:
+        say(f"{table['zoomed_tiles'].sum() / table['tiles'].sum():.1%} of the tiles were zoomed.")
     say(f"See {'index.html' if maps else 'predictions.csv'} in {out}.")
 
 

@@ -20,7 +20,7 @@ from pcmil.settings import read_yaml, shipped_files
 MAX_BYTES = 95_000_000  # Ray's job server takes 100 MB
 
 # The verbs' parameters that name something which has to be on the cluster already, or to stay.
-_ON_THE_CLUSTER = ("store", "out", "folder", "source", "weights", "outlines", "slides")
+_ON_THE_CLUSTER = ("store", "out", "folder", "source", "weights", "outlines", "slides", "coarse")
 _MODELS = ("model", "others")
 _COHORT_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".xlsm", ".xls", ".ods", ".yaml", ".yml")
 

@@ -47,16 +47,14 @@ class _PredictSlides:
     def __init__(
         self, predictor: Predictor, models: Sequence[Path], threads: int, attempts: Path
     ) -> None:
-        from pcmil.mil.ensemble import Ensemble
-
         self._predictor, self._attempts = predictor, attempts
-        self._ensemble = Ensemble(models, worker_device(threads))
+        self._models = predictor.load(models, worker_device(threads))
 
     def __call__(self, item: Batch) -> Batch:
         request = pickle.loads(item["request"])
         try:
             with attempt(self._attempts, request.slide.slide_id, "predict"):
-                row, error = self._predictor.run(request, self._ensemble), ""
+                row, error = self._predictor.run(request, self._models), ""
         except Exception as failure:
             row, error = {}, reason_for(failure)
         return {"slide_id": request.slide.slide_id, "row": json.dumps(row), "error": error}

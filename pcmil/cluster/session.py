@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
-from pcmil.errors import PcmilError
+from pcmil.errors import PcmilError, SettingsError
 
 # Ray's sockets add about 70 bytes to their folder, and the system allows 107.
 MAX_TEMP_PATH_BYTES = 20
@@ -58,6 +58,11 @@ def ray_session(gpus: int | None = None) -> Iterator[None]:
 
 def ray_address() -> str:
     return os.environ.get("RAY_ADDRESS") or "local"
+
+
+def require_gpu_share(share: float) -> None:
+    if not 0.01 <= share <= 1:
+        raise SettingsError(f"`gpus_per_trial` is {share}. Give a share from 0.01 to 1.")
 
 
 def local_device() -> str:

@@ -154,7 +154,7 @@ class Mirror:
             self._client.log_artifact(run, str(copy), within)
 
     def _encoder_of(self, trial: Trial) -> dict[str, str]:
-        return {"encoder": self._run.encoders[trial.settings.features or ""]}
+        return {"encoder": self._run.encoders[trial.settings.store_key or ""]}
 
     def _log(
         self, run: str, points: list[tuple[str, float, int]], params: Mapping[str, object]

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from pcmil.cohort.tables import word
 from pcmil.errors import CohortError
+from pcmil.grid import Runs
 from pcmil.storage import file_name
 
 SPLITS = ("train", "val", "test")
@@ -55,6 +56,7 @@ class Slide:
     time_unit: str | None = None  # if the name of its column says
     event: str | None = None
     censored: str | None = None
+    zoomed: Runs | None = None  # the only 2 mm regions to embed, for fast prediction
 
     @property
     def patient(self) -> str:

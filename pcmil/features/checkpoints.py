@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from pcmil.errors import EncoderError, listing
+from pcmil.features.adapted import READOUT
 from pcmil.features.encoder import Encoder, NamedEncoder
 from pcmil.features.encoders import ENCODERS
 from pcmil.features.networks import build_network
@@ -28,6 +29,7 @@ _UNUSED_PARTS = (
 
 def load_network(encoder: Encoder, weights: Path, trust_remote_code: bool = False) -> nn.Module:
     state = {key: value for part in parts_of(weights) for key, value in _read(part).items()}
+    head = {key: state.pop(key) for key in list(state) if key.startswith(READOUT)}
     network = _unfilled(encoder, weights.parent, trust_remote_code)
     if encoder.library == "transformers" and not encoder.needs_remote_code:
         network, wrong, extra = _fill_through_transformers(network, state)
@@ -38,6 +40,9 @@ def load_network(encoder: Encoder, weights: Path, trust_remote_code: bool = Fals
         network.register_module("pooler", None)
         wrong = [key for key in wrong if not key.startswith("pooler.")]
     wrong += [key for key in extra if not key.startswith(_unused(encoder, network))]
+    if encoder.has_readout:
+        network.register_module(READOUT, nn.Linear(encoder.width, encoder.width))
+        wrong += [key for key in _fill(network, head)[0] if key.startswith(READOUT)]
     if wrong:
         raise EncoderError(
             f"{weights} does not hold the weights of {encoder}: they differ in "

@@ -9,7 +9,8 @@ from pcmil.settings import Settings
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 
-Pooling = Literal["class token", "class token and mean", "mean", "model's own"]
+Pooling = Literal["class token", "class token and mean", "mean", "model's own", "4 x 4 grid"]
+GRID: Pooling = "4 x 4 grid"
 
 
 class Encoder(Settings):
@@ -28,6 +29,7 @@ class Encoder(Settings):
     mean: tuple[float, float, float] = IMAGENET_MEAN
     std: tuple[float, float, float] = IMAGENET_STD
     gpu_precision: Literal["float32", "float16", "bfloat16"] = "float32"
+    has_readout: bool = False  # its features pass through the head that it was adapted with
 
     def __str__(self) -> str:
         return self.repository or self.architecture

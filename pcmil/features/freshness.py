@@ -34,6 +34,8 @@ def _fresh_info(slide: Slide, store: Store) -> ShardInfo | None:
         source = info.slide
         if slide.mpp != source.mpp if slide.mpp else source.mpp_given:
             return None
+        if source.zoomed not in (None, slide.zoomed):
+            return None
         if info.recipe.imported_from:
             return info
         if (slide.tissue_mask is None) != (source.tissue_mask_sha256 is None):

@@ -1,12 +1,15 @@
 """Build an encoder's network, and pool its output: normalised images in, one vector each out."""
 
+import math
 from typing import Any
 
 import torch
 from torch import nn
 
 from pcmil.errors import EncoderError
-from pcmil.features.encoder import Encoder
+from pcmil.features.adapted import READOUT
+from pcmil.features.encoder import GRID, Encoder
+from pcmil.grid import ZOOM
 
 # With these, a configuration alone would make a library fetch code or read other files.
 _LOADING_SETTINGS = (
@@ -54,7 +57,14 @@ def architecture_settings(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def pooled(encoder: Encoder, network: nn.Module, images: torch.Tensor) -> torch.Tensor:
-    output = _output(encoder, network, images)
+    features = _pooled(encoder, network, _output(encoder, network, images))
+    return getattr(network, READOUT)(features) if encoder.has_readout else features
+
+
+def _pooled(encoder: Encoder, network: nn.Module, output: torch.Tensor) -> torch.Tensor:
+    if encoder.pooling == GRID:
+        cells = nn.functional.adaptive_avg_pool2d(_as_map(network, output), ZOOM)
+        return cells.permute(0, 2, 3, 1).flatten(1)
     if encoder.pooling == "model's own":
         return output.flatten(1)
     if encoder.pooling == "mean":
@@ -63,6 +73,15 @@ def pooled(encoder: Encoder, network: nn.Module, images: torch.Tensor) -> torch.
         return output[:, 0]
     patches = output[:, getattr(network, "num_prefix_tokens", 1) :]  # registers are not patches
     return torch.cat([output[:, 0], patches.mean(1)], dim=1)
+
+
+def _as_map(network: nn.Module, output: torch.Tensor) -> torch.Tensor:
+    """(n, channels, rows, columns), without class tokens and registers."""
+    if output.ndim == 4:
+        is_channels_last = getattr(network, "output_fmt", "") == "NHWC"
+        return output.permute(0, 3, 1, 2) if is_channels_last else output
+    side = math.isqrt(output.shape[1] - getattr(network, "num_prefix_tokens", 0))
+    return output[:, -side * side :].unflatten(1, (side, side)).permute(0, 3, 1, 2)
 
 
 def _output(encoder: Encoder, network: Any, images: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,6 @@
 """Everything but the slide that decides a feature's value."""
 
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field, SerializerFunctionWrapHandler, model_serializer
 
@@ -10,6 +10,20 @@ from pcmil.settings import Settings
 from pcmil.storage import fingerprint
 
 MIN_TISSUE = 0.25
+
+Tissue = Literal["all", "complete"]
+
+
+class Derivation(Settings):
+    """How a store is computed from others. `features/inputs.py` reads `inputs`."""
+
+    inputs: str
+    tissue: Tissue
+    cap: int | None  # on the complete 5x tiles of a slide
+    seed: int | None  # of the controls
+    sources: dict[str, "Recipe"]  # by their role
+    predictors: dict[str, str]  # the SHA-256 of each one's weights
+    mse: float | None = None  # of its prediction of the teacher's mean, if it holds just one
 
 
 class Recipe(Settings):
@@ -24,10 +38,11 @@ class Recipe(Settings):
     overlap_px: int = 0
     imported_from: str | None = None
     definition: Encoder | None = None  # of a `timm:` or `hf:` encoder, whose source may change
+    derived: Derivation | None = None
 
     @model_serializer(mode="wrap")
-    def _without_an_empty_definition(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        return {key: value for key, value in dump(self).items() if value or key != "definition"}
+    def _without_empty_blocks(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {k: v for k, v in dump(self).items() if v or k not in ("definition", "derived")}
 
     @property
     def tile_um(self) -> float:
@@ -42,10 +57,13 @@ class Recipe(Settings):
         definitions = mine.pop("definition", {}), theirs.pop("definition", {})
         if self.encoder == other.encoder and all(definitions):
             mine, theirs = definitions[0] | mine, definitions[1] | theirs
+        mine, theirs = (
+            {"inputs": None} | each.pop("derived", {}) | each for each in (mine, theirs)
+        )
         return "; ".join(
             f"{key} {_brief(key, mine[key])} against {_brief(key, theirs[key])}"
             for key in mine
-            if mine[key] != theirs[key]
+            if mine[key] != theirs.get(key, mine[key])
         )
 
 

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from pcmil.errors import StoreError
 from pcmil.features.recipe import Recipe
-from pcmil.grid import Box, Frame, Lattice, reading_order
+from pcmil.grid import PAPER_TILE_UM, Box, Frame, Lattice, Runs, from_runs, reading_order
 from pcmil.settings import Settings
 from pcmil.storage import readable, require_format, writing
 
@@ -33,6 +33,8 @@ class SlideSource(Settings):
     tissue_mask_sha256: str | None = None
     tile_um: float | None = None  # where imported tiles are not the recipe's nominal size
     pixels_per_unit: float | None = None  # of an imported file's coordinates
+    fine_tiles: Runs | None = None  # of a 5x shard: the 20x tiles that hold tissue
+    zoomed: Runs | None = None  # of a shard that holds only these 2 mm regions
 
     @property
     def frame(self) -> Frame:
@@ -58,6 +60,14 @@ class ShardInfo(Settings):
         return Lattice(
             slide.tile_um or recipe.tile_um, slide.mpp, recipe.overlap_px / recipe.tile_px
         )
+
+    @property
+    def fine_tiles(self) -> tuple[Lattice, np.ndarray] | None:
+        """Of 5x and derived features: the lattice and corners of all the slide's 20x tiles."""
+        if self.slide.fine_tiles is None:
+            return None
+        lattice = Lattice(PAPER_TILE_UM, self.slide.mpp)
+        return lattice, lattice.corners(from_runs(self.slide.fine_tiles))
 
 
 @dataclass(frozen=True)
@@ -86,6 +96,11 @@ class Shard:
             content_sha256=content_sha256(corners, features),
         )
         return cls(info, corners, features)
+
+    def where(self, is_kept: np.ndarray) -> "Shard":
+        """Some of its tiles, to be scored and never stored."""
+        info = self.info.model_copy(update={"tiles": int(is_kept.sum())})
+        return Shard(info, self.corners[is_kept], self.features[is_kept])
 
 
 def content_sha256(corners: np.ndarray, features: np.ndarray) -> str:

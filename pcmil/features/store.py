@@ -3,9 +3,11 @@
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote
 
-from pcmil.errors import StoreError
+from pcmil.errors import EncoderError, StoreError
+from pcmil.features.adapted import is_adapted, read_adapted
 from pcmil.features.recipe import Recipe
 from pcmil.features.shard import Shard, ShardInfo, read_info, read_shard, verify_shard, write_shard
 from pcmil.storage import (
@@ -24,6 +26,7 @@ class Store:
     def __init__(self, path: "PathLike | Store") -> None:
         self.path: Path = path.path if isinstance(path, Store) else location(path)
         self.notes = self.path / ".checked"
+        self.predictors_path = self.path / "predictors.safetensors"  # of a derived store
         self._record_path = self.path / "store.json"
 
     def __repr__(self) -> str:
@@ -49,10 +52,19 @@ class Store:
     @property
     def weights_path(self) -> Path | None:
         """Where the user's own weights were when the store was last written."""
-        if not self._record_path.exists():
-            return None
-        path = read_versioned(self._record_path, FORMAT)["weights_path"]
+        path = self._record().get("weights_path")
         return location(path, follow_link=False) if path else None
+
+    @property
+    def seen(self) -> list[str]:
+        """Marks of the patients and files that distillation learnt from, to make these features."""
+        seen = self._record().get("seen")
+        if seen is None and (self.recipe.derived or is_adapted(self.recipe.encoder)):
+            raise StoreError(
+                f"{self.path} does not say which slides its features were distilled from, so they "
+                "cannot be tested. Copy its store.json too, or make it again."
+            )
+        return seen or []
 
     @property
     def slide_ids(self) -> list[str]:
@@ -90,20 +102,30 @@ class Store:
         self.info(slide_id)
         return read_shard(self.shard_path(slide_id))
 
-    def adopt(self, recipe: Recipe, weights_path: Path | None) -> Path | None:
+    def adopt(
+        self, recipe: Recipe, weights_path: Path | None, seen: list[str] | None = None
+    ) -> Path | None:
         """Make `recipe` the store's. Return where another recipe's shards were set aside, if any.
 
         They cost too much to delete, and they come back when their recipe does.
         """
         aside = None
+        if seen is None and is_adapted(recipe.encoder):
+            try:
+                seen = read_adapted(recipe.encoder)["seen"]
+            except EncoderError:  # its folder has moved, and the weights were given
+                seen = self._record().get("seen") if self.exists and self.recipe == recipe else None
         if self.exists and self.recipe != recipe and self._shards():
             aside = self._aside(self.recipe)
             _move_results(self.path, aside)
         record = {"recipe": recipe.model_dump(), "weights_path": weights_path and str(weights_path)}
-        write_json(self._record_path, {"format": FORMAT, **record})
+        write_json(self._record_path, {"format": FORMAT, **record, "seen": seen})
         self.recipe = recipe
         _move_results(self._aside(recipe), self.path)
         return aside
+
+    def _record(self) -> dict[str, Any]:
+        return read_versioned(self._record_path, FORMAT) if self._record_path.exists() else {}
 
     def _aside(self, recipe: Recipe) -> Path:
         name = file_name(recipe.encoder)[:60]  # it may hold a long path

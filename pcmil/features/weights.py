@@ -5,11 +5,11 @@ from functools import cache
 from pathlib import Path
 
 from pcmil.errors import EncoderError
-from pcmil.features.encoder import Encoder
+from pcmil.features.encoder import GRID, Encoder
 from pcmil.features.encoders import encoder_named
 from pcmil.features.hub import hub_file
 from pcmil.features.recipe import Recipe
-from pcmil.storage import is_remote, kept, sha256_of, stamp
+from pcmil.storage import is_remote, kept, location, sha256_of, stamp
 
 _INDEX = ".index.json"  # lists the parts of weights that come in several files
 _SETTINGS_FILES = ("config.json", "preprocessor_config.json")
@@ -22,7 +22,14 @@ def encoder_of(recipe: Recipe) -> Encoder:
             f"These features were imported from {recipe.imported_from}, so pcmil cannot embed new "
             "slides in the same way. Make their features with that tool, and import them."
         )
-    return recipe.definition or encoder_named(recipe.encoder)
+    if recipe.derived:
+        raise EncoderError(
+            f"These features ({recipe.derived.inputs}) are derived from others, and no encoder "
+            "makes them. Give the folder of `pcmil distill` as the store, and set `inputs`."
+        )
+    encoder = recipe.definition or encoder_named(recipe.encoder)
+    as_grid = {"pooling": GRID, "width": recipe.width}
+    return encoder.model_copy(update=as_grid) if recipe.pooling == GRID else encoder
 
 
 def weights_of(recipe: Recipe, given: Path | None) -> Path:
@@ -59,7 +66,8 @@ def find_weights(encoder: Encoder | str, given: Path | None = None) -> Path:
 
 
 def local_folder(repository: str) -> Path | None:
-    return Path(repository) if Path(repository).is_absolute() else None
+    is_folder = Path(repository).is_absolute() or "://" in repository
+    return location(repository, follow_link=False) if is_folder else None
 
 
 def settings_beside(given: Path | None, name: str = "config.json") -> Path | None:

@@ -49,6 +49,8 @@ class SlideTiles:
     corners: np.ndarray
     # (tiles, CLASSES), and then PATTERNS if they were asked for. None without annotations.
     coverage: np.ndarray | None
+    # The tiles that have features, where those above are only the 20x ones that give the labels.
+    embedded: tuple[Lattice, np.ndarray] | None = None
 
     def tumor_and_patterns(self) -> tuple[np.ndarray, np.ndarray]:
         unmarked = np.zeros((len(self.corners), len(CLASSES) + len(PATTERNS)))
@@ -75,20 +77,22 @@ class SlideBags:
 
 
 def make_bags(tiles: SlideTiles, rule: RegionRule, task: Task) -> SlideBags:
-    count = len(tiles.corners)
-    bags = {"slide": whole_slide(count, task.label(tiles.slide))}
-    classes = np.full(count, UNANNOTATED)
+    lattice, corners = tiles.embedded or (tiles.lattice, tiles.corners)
+    bags = {"slide": whole_slide(len(corners), task.label(tiles.slide))}
+    classes = np.full(len(tiles.corners), UNANNOTATED)
     if tiles.coverage is not None:
         classes = classify_tiles(tiles.coverage[:, : len(CLASSES)], rule)
     if rule.benign_is_normal and _is_benign(tiles.slide):
         classes[classes == UNANNOTATED] = 1
     for context in (context for context in REGION_UM if context in task.contexts):
         if (classes == UNANNOTATED).all():
-            bags[context] = no_bags(count)
+            bags[context] = no_bags(len(corners))
             continue
         bags[context] = regional_bags(tiles.corners, classes, tiles.lattice, context, rule)
         if isinstance(task, Grading):
             bags[context] = task.graded(bags[context], *tiles.tumor_and_patterns())
+        if tiles.embedded:
+            bags[context] = bags[context].over(lattice.regions(corners, context))
     return SlideBags(tiles.slide, bags)
 
 
@@ -134,17 +138,28 @@ def read_tiles(
     for slide in sorted(slides, key=lambda slide: slide.slide_id):
         info = infos[slide.slide_id]
         if not info.tiles:
-            problems.append(Problem(slide.slide_id, "has no tissue, and is left out.", "warning"))
+            lack = "complete 5x tile" if info.slide.fine_tiles else "tissue"
+            problems.append(Problem(slide.slide_id, f"has no {lack}, and is left out.", "warning"))
             continue
         corners = read_corners(store.shard_path(slide.slide_id))
         try:
-            coverage = None
-            if slide.annotations and task.has_regions:
-                coverage = coverage_of(slide, info, corners, isinstance(task, Grading), cache)
-            found.append(SlideTiles(slide, info.lattice, corners, coverage).with_label())
+            found.append(tiles_of(slide, info, corners, task, cache).with_label())
         except CohortError as error:
             problems.append(Problem(slide.slide_id, str(error)))
     return found, refuse_errors([*problems, *contradictions(found)])
+
+
+def tiles_of(
+    slide: Slide, info: ShardInfo, corners: np.ndarray, task: Task, cache: Path | None = None
+) -> SlideTiles:
+    """5x tiles are too large to judge a region by, so its label comes from the 20x lattice."""
+    fine = info.fine_tiles
+    tiles = SlideTiles(
+        slide, *(fine or (info.lattice, corners)), None, fine and (info.lattice, corners)
+    )
+    if not (slide.annotations and task.has_regions):
+        return tiles
+    return replace(tiles, coverage=_coverage(tiles, info, isinstance(task, Grading), cache))
 
 
 def contradictions(slides: Sequence[SlideTiles]) -> list[Problem]:
@@ -159,14 +174,8 @@ def contradictions(slides: Sequence[SlideTiles]) -> list[Problem]:
     return [Problem(None, message, "warning")] if names else []
 
 
-def coverage_of(
-    slide: Slide,
-    info: ShardInfo,
-    corners: np.ndarray,
-    graded: bool = False,
-    cache: Path | None = None,
-) -> np.ndarray:
-    files, saved = slide.annotations, None
+def _coverage(tiles: SlideTiles, info: ShardInfo, graded: bool, cache: Path | None) -> np.ndarray:
+    slide, files, saved = tiles.slide, tiles.slide.annotations, None
     require_usable(files, slide.classes)
     if cache and is_mask(files[0].path):
         inputs = (repr(files), dict(slide.classes), info.model_dump(), graded)
@@ -174,7 +183,7 @@ def coverage_of(
         if saved.is_file():
             return np.load(io.BytesIO(saved.read_bytes()))
     annotations = read_annotations(files, slide.classes, info.slide.frame)
-    coverage = tile_coverage(annotations, files[0].path, corners, info.lattice.pitch, graded)
+    coverage = tile_coverage(annotations, files[0].path, tiles.corners, tiles.lattice.pitch, graded)
     if saved:
         with writing(saved) as file:
             np.save(file, coverage)

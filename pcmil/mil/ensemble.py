@@ -1,6 +1,6 @@
 """What one model, or the mean of several, says about a slide that has no label."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +11,7 @@ import torch
 
 from pcmil.errors import SlideError
 from pcmil.features.shard import Shard
+from pcmil.grid import Lattice
 from pcmil.mil.model import Model
 from pcmil.mil.tasks.base import Readout
 
@@ -29,6 +30,14 @@ class SlidePrediction:
     values: dict[str, Any]  # the cells of its row in predictions.csv
     regions: dict[str, RegionReadout]
     attention: np.ndarray
+
+
+def cancer_mm2(regions: Mapping[str, RegionReadout], lattice: Lattice) -> dict[str, float]:
+    """The column of that name, for a model that calls regions."""
+    if not ((finest := regions.get(AREA_CONTEXT)) and "called" in finest.values):
+        return {}
+    tiles = int(finest.tiles[finest.values["called"]].sum())
+    return {"cancer_mm2": tiles * lattice.area_um2 / 1e6}
 
 
 class Ensemble:
@@ -57,9 +66,7 @@ class Ensemble:
             c: RegionReadout(r.cells, r.tiles, self._mean([each[c].logits for each in scored], c))
             for c, r in scored[0].items()
         }
-        if (finest := regions.get(AREA_CONTEXT)) and "called" in finest.values:
-            tiles = int(finest.tiles[finest.values["called"]].sum())
-            values["cancer_mm2"] = tiles * shard.info.lattice.area_um2 / 1e6
+        values |= cancer_mm2(regions, shard.info.lattice)
         values.pop("called", None)
         attention = torch.stack([each for _, each in outputs]).float().mean(dim=0).cpu().numpy()
         return SlidePrediction(values, regions, attention)

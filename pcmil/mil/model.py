@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
@@ -19,6 +19,7 @@ from pcmil.features.store import Store
 from pcmil.mil.bags import make_bags, read_tiles, require_shards
 from pcmil.mil.model_files import (
     FORMAT,
+    PREDICTORS,
     RECORD_FILE,
     WEIGHTS_FILE,
     calibration_of,
@@ -55,8 +56,9 @@ class Model:
     calibration: dict[str, Calibration]  # by context, where validation had two classes
     recipe: Recipe
     epoch: int
-    seen: dict[str, list[str]]  # for train and val, the `marks_of` its slides
+    seen: dict[str, list[str]]  # the `marks_of` the slides of distillation, train and val
     encoder_weights: str | None  # where they were, if they did not come from the hub
+    predictors: dict[str, torch.Tensor] = field(default_factory=dict)  # of distilled features
 
     def __repr__(self) -> str:
         settings = self.settings
@@ -65,7 +67,7 @@ class Model:
     def save(self, folder: PathLike) -> None:
         folder = location(folder)
         tensors = {name: tensor.cpu() for name, tensor in self.network.state_dict().items()}
-        write_bytes(folder / WEIGHTS_FILE, safetensors.torch.save(tensors))
+        write_bytes(folder / WEIGHTS_FILE, safetensors.torch.save(tensors | self.predictors))
         record = {
             "format": FORMAT,
             "weights_sha256": sha256_of([folder / WEIGHTS_FILE]),
@@ -90,16 +92,17 @@ class Model:
         task, calibration = task_of(record), calibration_of(record)
         with torch.device("meta"):
             network = Network(recipe.width, task.outputs, settings)
-        network.load_state_dict(
-            safetensors.torch.load((folder / WEIGHTS_FILE).read_bytes()), assign=True
-        )
+        tensors = safetensors.torch.load((folder / WEIGHTS_FILE).read_bytes())
+        predictors = {key: tensors.pop(key) for key in list(tensors) if key.startswith(PREDICTORS)}
+        network.load_state_dict(tensors, assign=True)
         return cls(
             network.eval(),
             settings,
             task,
             calibration,
             recipe,
-            *(record[key] for key in ("epoch", "seen", "encoder_weights")),
+            **{key: record[key] for key in ("epoch", "seen", "encoder_weights")},
+            predictors=predictors,
         )
 
     def calibration_of(self, context: str) -> Calibration:
@@ -143,7 +146,7 @@ class Model:
         ]
         if leaked:
             raise CohortError(
-                f"This model was trained or validated on {listing(leaked)}, or on "
+                f"This model was trained, validated or distilled on {listing(leaked)}, or on "
                 "the same patients, so they cannot test it. Remove them; or, if they are other "
                 "people, give them other patient ids."
             )

@@ -12,6 +12,7 @@ from pcmil.storage import fingerprint, read_versioned, sha256_of
 
 FORMAT = 1
 WEIGHTS_FILE, RECORD_FILE = "model.safetensors", "model.json"
+PREDICTORS = "predictors/"  # starts the names of the weights that derive its features
 
 
 def read_model_record(folder: Path) -> dict[str, Any]:

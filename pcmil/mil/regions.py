@@ -3,16 +3,17 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 
 import numpy as np
 from pydantic import Field
 
-from pcmil.grid import PAPER_TILE_UM, Lattice
+from pcmil.grid import PAPER_TILE_UM, Lattice, find_cells
 from pcmil.settings import Settings
 
 UNANNOTATED = -1
+NO_COMPLETE_TILE = "without a complete 5x tile"
 
 
 class RegionRule(Settings):
@@ -60,6 +61,13 @@ class Bags:
             self.regions[kept],
             self.dropped + Counter(label for label in labels if isinstance(label, str)),
         )
+
+    def over(self, regions: np.ndarray) -> "Bags":
+        """The same bags, of other tiles, which lie in these regions."""
+        moved = replace(self, member=find_cells(self.regions, regions).astype(np.int32))
+        sizes = np.bincount(moved.member + 1, minlength=len(self) + 1)[1:]
+        labels = zip(self.labels.tolist(), sizes, strict=True)
+        return moved.relabelled([label if size else NO_COMPLETE_TILE for label, size in labels])
 
 
 def whole_slide(tiles: int, label: float) -> Bags:

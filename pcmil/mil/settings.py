@@ -7,6 +7,8 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from pcmil.cohort.folds import MAX_FOLDS, HoldOut
 from pcmil.cohort.grades import GradeScale
+from pcmil.features.inputs import spell_inputs, terms_of
+from pcmil.features.recipe import Tissue
 from pcmil.mil.alpha import SLIDE_ONLY, spell_alpha
 from pcmil.mil.backbones.registry import backbone_name
 from pcmil.mil.regions import RegionRule
@@ -28,6 +30,7 @@ class SharedSettings(RegionRule):
     survival_bins: int = Field(default=4, ge=2, le=100)
     folds: int | None = Field(default=None, ge=2, le=MAX_FOLDS)
     hold_out: HoldOut | None = None
+    tissue: Annotated[Tissue, BeforeValidator(lambda text: str(text).strip().lower())] = "all"
 
     @field_validator("task", mode="before")
     @classmethod
@@ -52,6 +55,7 @@ class TrainSettings(SharedSettings):
     backbone: Annotated[str, BeforeValidator(backbone_name)] = "abmil"
     backbone_weights: PathText = None
     features: PathText = None
+    inputs: Annotated[str | None, BeforeValidator(spell_inputs)] = None
     seed: int = Field(default=0, ge=0, lt=2**32)
     fold: int | None = Field(default=None, ge=0)
     epochs: int = Field(default=20, ge=1, le=10_000)
@@ -96,7 +100,21 @@ class TrainSettings(SharedSettings):
             raise ValueError("`grades` and `grade_scale` need task=grading")
         if self.fold is not None and not self.is_cross_validated:
             raise ValueError("`fold` needs `folds` or `hold_out`")
+        terms = terms_of(self.inputs) if self.inputs else []
+        if self.tissue == "all" and any(term.needs_teacher for term in terms):
+            raise ValueError(
+                f"inputs={self.inputs} needs all sixteen 20x tiles of each 5x one. Set "
+                "tissue=complete"
+            )
         return self
+
+    @property
+    def store_key(self) -> str | None:
+        """Equal for trials on the same features. A student, or a control, differs by seed."""
+        if not self.inputs:
+            return self.features
+        is_seeded = any(term.is_seeded for term in terms_of(self.inputs))
+        return f"{self.features or ''} inputs={self.inputs}{f' seed={self.seed}' * is_seeded}"
 
     @property
     def is_slide_only(self) -> bool:

@@ -52,7 +52,7 @@ def train_epochs(
     learner = learner_for(network, bags, features_of, settings)
     best, may_be_kept, updates = None, False, 0
     for number in range(1, settings.epochs + 1):
-        with _seeded(settings.seed, number, device) as rng, full_precision():
+        with seeded(settings.seed, number, device) as rng, full_precision():
             network.train()
             drawn = bags.draw(settings.balance, rng)
             batches = np.split(drawn, range(settings.accumulate, len(drawn), settings.accumulate))
@@ -86,7 +86,7 @@ def learning_rates(settings: TrainSettings, epoch: int, updates: int) -> np.ndar
 def _untrained(
     bags: TrainingBags, bank: FeatureBank, settings: TrainSettings, pretrained: Path | None
 ) -> Network:
-    with _seeded(settings.seed, 0, "cpu"):
+    with seeded(settings.seed, 0, "cpu"):
         network = Network(bank.width, bags.task.outputs, settings)
     if pretrained:  # they were learnt on features as the encoder gives them
         from pcmil.mil.backbones.feather import start_from_feather
@@ -109,7 +109,7 @@ def _train_on(learner: Learner, batches: Sequence[np.ndarray], rates: np.ndarray
 
 
 @contextmanager
-def _seeded(seed: int, epoch: int, device: str) -> Iterator[np.random.Generator]:
+def seeded(seed: int, epoch: int, device: str) -> Iterator[np.random.Generator]:
     """Randomness that depends on the seed and epoch alone, and leaves the caller's as it was."""
     rng = np.random.default_rng([seed, epoch, 1])
     with torch.random.fork_rng(devices=[torch.cuda.current_device()] if device == "cuda" else []):

@@ -55,7 +55,7 @@ def reliability_chart(panels: Mapping[str, Sequence[np.ndarray]]) -> bytes:
 def landscape_chart(panels: Mapping[str, pd.DataFrame], title: str) -> bytes:
     """By split, a row a mix: `alpha`, `score`, `pruned` and `won`."""
     scores = pd.concat(panels.values())["score"]
-    with _figure(len(panels), 3.8, right=0.97) as (svg, figure, row):
+    with figure_of(len(panels), 3.8, right=0.97) as (svg, figure, row):
         for axes, (split, mixes) in zip(row, panels.items(), strict=True):
             shares = np.array([alpha.split("/") for alpha in mixes["alpha"]], float)[:, 1:]
             x = shares.sum(axis=1)
@@ -83,7 +83,7 @@ def landscape_chart(panels: Mapping[str, pd.DataFrame], title: str) -> bytes:
 
 def search_chart(trials: pd.DataFrame, cost: str, cost_title: str, title: str) -> bytes:
     """A row a trial: its `cost`, `score`, `pruned`, and whether it `leads` all that cost less."""
-    with _figure(1, 3.2) as (svg, _, (axes,)):
+    with figure_of(1, 3.2) as (svg, _, (axes,)):
         leaders = trials[trials["leads"]]
         x, y = [*leaders[cost], trials[cost].max()], [*leaders["score"], leaders["score"].iloc[-1]]
         axes.step(x, y, where="post", color=GREY, label="Best so far")
@@ -100,15 +100,16 @@ def search_chart(trials: pd.DataFrame, cost: str, cost_title: str, title: str) -
 
 
 @contextmanager
-def _figure(
-    panels: int, height: float, right: float = 0.8
+def figure_of(
+    panels: int, height: float, right: float = 0.8, rows: int = 1
 ) -> Iterator[tuple[io.BytesIO, Figure, Sequence[Axes]]]:
     """The file is filled on leaving. Margins are fixed, since fitting them draws it all twice."""
     svg = io.BytesIO()
     with matplotlib.style.context(["default", _STYLE]):
         figure = Figure(figsize=(10, height))
         margins = {"left": 0.07, "right": right, "bottom": 0.5 / height, "top": 1 - 0.3 / height}
-        yield svg, figure, figure.subplots(1, panels, squeeze=False, gridspec_kw=margins)[0]
+        grid = figure.subplots(rows, panels, squeeze=False, gridspec_kw=margins | {"hspace": 0.3})
+        yield svg, figure, list(grid.flat)
         blank = dict.fromkeys(("Date", "Creator", "Format", "Type"))
         figure.savefig(svg, format="svg", metadata=blank)
 
@@ -117,7 +118,7 @@ def _figure(
 def _squares(
     titles: Sequence[str], models: int, across: str, up: str
 ) -> Iterator[tuple[io.BytesIO, Sequence[Axes]]]:
-    with _figure(len(titles), 2.6, right=0.07 + 0.205 * len(titles)) as (svg, figure, row):
+    with figure_of(len(titles), 2.6, right=0.07 + 0.205 * len(titles)) as (svg, figure, row):
         for axes, title in zip(row, titles, strict=True):
             axes.plot([0, 1], [0, 1], ":", color=GREY, linewidth=0.8)
             axes.set(title=title, xlabel=across, xlim=(-0.03, 1.03), ylim=(-0.03, 1.03))

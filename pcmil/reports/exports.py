@@ -53,14 +53,18 @@ class Table:
     lines: Sequence[Line]
     note: str = ""
 
-    def files(self) -> dict[str, bytes]:
+    @property
+    def frame(self) -> pd.DataFrame:
         rows = [[*line.labels, *map(str, line.cells)] for line in self.lines]
-        frame = pd.DataFrame(rows, columns=list(self.header))
+        return pd.DataFrame(rows, columns=list(self.header))
+
+    def files(self) -> dict[str, bytes]:
+        frame = self.frame
         markdown = as_markdown({self.title: frame}) + (self.note and f"\n{inert(self.note)}\n")
         return {
             f"{self.name}.csv": as_csv(frame),
             f"{self.name}.md": markdown.encode(errors="replace"),
-            f"{self.name}.tex": self._latex(rows).encode(errors="replace"),
+            f"{self.name}.tex": self._latex(frame.to_numpy().tolist()).encode(errors="replace"),
         }
 
     def _latex(self, rows: Sequence[Sequence[str]]) -> str:

@@ -56,7 +56,7 @@ def _by_uncertainty(results: Results, experiment: Experiment, stores: Stores) ->
     model, rows = Model.load(results.folder.best), []
     for each in experiment.split(model.settings, "train"):
         if not each.slide.annotations:
-            shard = stores[model.settings.features].read(each.slide.slide_id)
+            shard = stores[model.settings.store_key].read(each.slide.slide_id)
             regions = model.regions(shard, [CONTEXT])[CONTEXT]
             chances = model.calibration_of(CONTEXT).chances(regions.logits)
             entropy = entr(chances).sum(axis=1) / np.log(chances.shape[1])

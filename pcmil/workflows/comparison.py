@@ -11,7 +11,7 @@ from pcmil.cohort.entry import AnnotationFile, Slide
 from pcmil.cohort.patterns import FilePattern
 from pcmil.errors import CohortError, StoreError, listing
 from pcmil.evaluation.binary import decision_metrics
-from pcmil.mil.bags import SlideTiles, coverage_of, make_bags
+from pcmil.mil.bags import make_bags, tiles_of
 from pcmil.mil.ensemble import Ensemble, SlidePrediction
 from pcmil.mil.regions import Bags, RegionRule
 from pcmil.mil.tasks.binary import Binary
@@ -118,10 +118,9 @@ def _pictures(slide_ids: Sequence[str]) -> list[str]:
 
 def _truth(request: Request, corners: np.ndarray, rule: RegionRule) -> dict[str, Bags]:
     try:
-        coverage = coverage_of(request.slide, request.info, corners)
+        tiles = tiles_of(request.slide, request.info, corners, Binary())
     except CohortError as error:
         raise CohortError(f"{request.slide.slide_id}: {error}") from None
-    tiles = SlideTiles(request.slide, request.info.lattice, corners, coverage)
     return make_bags(tiles, rule, Binary()).bags
 
 

@@ -2,18 +2,20 @@
 
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from pcmil.cohort.cohort import Cohort
 from pcmil.cohort.labels import confounding
-from pcmil.cohort.problems import refuse_errors
+from pcmil.cohort.problems import Problem, refuse_errors
 from pcmil.errors import PcmilError, SettingsError, listing
 from pcmil.features.recipe import Recipe
 from pcmil.features.store import Store
 from pcmil.mil.backbones.registry import FEATHER, backbone_class, is_only_ours
 from pcmil.mil.bags import SlideBags, make_bags, read_tiles, require_shards, with_or_without_regions
+from pcmil.mil.model_files import marks_of
 from pcmil.mil.sampling import TrainingBags
 from pcmil.mil.settings import TrainSettings
 from pcmil.mil.tasks.registry import TASKS, AnyTask
@@ -22,7 +24,7 @@ from pcmil.workflows.run_folder import RunFolder, RunRecord, Stage, Trial
 from pcmil.workflows.splitting import Folds, fold_problems, in_fold, locked_patients, plan_folds
 from pcmil.workflows.sweep_file import PlannedTrial
 
-Stores = Mapping[str | None, Store]  # by the setting `features`
+Stores = Mapping[str | None, Store]  # by the settings' `store_key`
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,14 @@ class FeatureSet:
     identities: dict[str, str]
     digest: str
     encoder_weights: str | None
+    distilled_from: list[str] = field(default_factory=list)  # marks of patients and files
+    predictors_path: Path | None = None
+
+    def predictors(self) -> dict[str, Any]:
+        """A model keeps them, so that it can derive the features of a new slide."""
+        from safetensors.torch import load
+
+        return load(self.predictors_path.read_bytes()) if self.predictors_path else {}
 
 
 @dataclass(frozen=True)
@@ -43,7 +53,7 @@ class Experiment:
     warnings: list[str]
 
     def split(self, settings: TrainSettings, name: str) -> list[SlideBags]:
-        slides = in_fold(self.features[settings.features].slides, self.folds[settings.fold])
+        slides = in_fold(self.features[settings.store_key].slides, self.folds[settings.fold])
         return [each for each in slides if each.slide.split == name]
 
     def training_bags(self, settings: TrainSettings) -> TrainingBags:
@@ -54,7 +64,7 @@ class Experiment:
             return None
         from pcmil.mil.backbones.feather import find_feather
 
-        recipe, given = self.features[settings.features].recipe, settings.backbone_weights
+        recipe, given = self.features[settings.store_key].recipe, settings.backbone_weights
         return find_feather(recipe.encoder, recipe.width, location(given) if given else None)
 
     def identify(
@@ -68,7 +78,7 @@ class Experiment:
         weights = self.pretrained(settings)
         values = settings.model_dump() | {"backbone_weights": weights and sha256_of([weights])}
         mark = fingerprint(
-            values, self.features[settings.features].digest, self._splits_digest, rules
+            values, self.features[settings.store_key].digest, self._splits_digest, rules
         )
         fold = "" if settings.fold is None else f"_fold{settings.fold}"
         start = f"{settings.alpha.replace('/', '-')}_seed{settings.seed}{fold}"
@@ -79,7 +89,8 @@ class Experiment:
         trials, not_run = [], {}
         for each in planned:
             label = each.name or each.settings.backbone
-            label += f" on {each.settings.features}" if len(self.features) > 1 else ""
+            own = each.settings.inputs or each.settings.features
+            label += f" on {own}" if len(self.features) > 1 else ""
             _require_usable(each.settings, self.task, self.folds)
             try:
                 if label not in not_run:
@@ -95,6 +106,11 @@ class Experiment:
             data=fingerprint([each.digest for each in self.features.values()], self._splits_digest),
             task=self.task,
             encoders={key or "": each.recipe.encoder for key, each in self.features.items()},
+            mse={
+                key or "": derived.mse
+                for key, each in self.features.items()
+                if (derived := each.recipe.derived) and derived.mse is not None
+            },
             held_out=[fold.held_out for fold in self.folds.values() if fold.held_out],
             trials=trials,
             not_run=not_run,
@@ -133,8 +149,11 @@ def prepare(
     infos = {key: require_shards(cohort.slides, store) for key, store in stores.items()}
     tiles = {}
     for key, store in stores.items():
-        tiles[key], found = read_tiles(cohort.slides, store, infos[key], task, folder.cache)
-        notes += found
+        if _tiling(store) not in tiles:
+            tiles[_tiling(store)], found = read_tiles(
+                cohort.slides, store, infos[key], task, folder.cache
+            )
+            notes += found
     # Stores are compared on the same slides, even if one found no tissue in some.
     shared = set.intersection(*({t.slide.slide_id for t in each} for each in tiles.values()))
     tiles = {key: [t for t in each if t.slide.slide_id in shared] for key, each in tiles.items()}
@@ -148,15 +167,22 @@ def prepare(
             f"The {len(locked):,} patients of the cohort's test split are in no fold, so "
             "`Model.evaluate` can still test on them. To include them, remove the `split` column."
         )
-    features = {}
+    features, made = (
+        {},
+        {k: [make_bags(t, settings, task) for t in own] for k, own in tiles.items()},
+    )
     for key, store in stores.items():
-        bags = [make_bags(each, settings, task) for each in tiles[key]]
+        bags, derived = made[_tiling(store)], store.recipe.derived
         identities = {slide_id: info.identity for slide_id, info in infos[key].items()}
         shards = [infos[key][slide.slide_id].content_sha256 for slide in slides]
         digest = fingerprint(store.recipe.fingerprint, shards, _digest(bags))
         weights = str(store.weights_path) if store.weights_path else None
-        features[key] = FeatureSet(store.recipe, bags, identities, digest, weights)
+        predictors = store.predictors_path if derived and derived.predictors else None
+        features[key] = FeatureSet(
+            store.recipe, bags, identities, digest, weights, store.seen, predictors
+        )
         problems += fold_problems(bags, task, folds, identities)
+        problems += _taught_and_tested(features[key], folds)
     notes += refuse_errors(dict.fromkeys(problems))
     if len({_regions(each.slides) for each in features.values()}) > 1:
         notes.append(
@@ -164,6 +190,31 @@ def prepare(
             "them on the same bags."
         )
     return Experiment(folder, task, features, folds, list(dict.fromkeys(notes)))
+
+
+def _tiling(store: Store) -> tuple[object, ...]:
+    """Equal for stores that hold the same tiles, as the many of one distillation do."""
+    if not (derived := store.recipe.derived):
+        return (store.path,)
+    native = derived.sources["x"].fingerprint
+    return store.path.parent, native, store.recipe.mpp, derived.tissue, derived.cap
+
+
+def _taught_and_tested(features: FeatureSet, folds: Folds) -> Iterator[Problem]:
+    seen = set(features.distilled_from)
+    tested = {name for fold in folds.values() for name, s in fold.splits.items() if s == "test"}
+    slides = (each.slide for each in features.slides if seen and each.slide.slide_id in tested)
+    if leaked := [
+        s.slide_id
+        for s in slides
+        if seen.intersection(marks_of(s, features.identities[s.slide_id]))
+    ]:
+        yield Problem(
+            None,
+            f"The features were distilled from {listing(leaked)}, or from the same patients, so "
+            "those cannot be tested on. Keep the splits that `distill` had, or distil with "
+            "`leave_out` and test on that dataset.",
+        )
 
 
 def _require_usable(settings: TrainSettings, task: AnyTask, folds: Folds) -> None:

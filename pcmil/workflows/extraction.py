@@ -14,7 +14,7 @@ from pcmil.features.recipe import Recipe
 from pcmil.features.shard import ShardInfo, SlideSource
 from pcmil.features.staging import Plan, Stage
 from pcmil.features.store import Store
-from pcmil.grid import Lattice
+from pcmil.grid import ZOOM, ZOOMED_CONTEXT, Lattice, Runs, as_runs, find_cells, from_runs
 from pcmil.slides.overview import Overview, read_overview
 from pcmil.slides.slide import SlideImage, open_slide
 from pcmil.slides.tiling import found_shares, in_fastest_order, read_tiles, thumbnail
@@ -33,6 +33,7 @@ class Tiling:
     corners: np.ndarray
     overview: Overview
     tissue: np.ndarray | None  # None where the user gave a mask
+    fine_tiles: Runs | None  # under 5x tiles
 
 
 def open_cohort_slide(slide: Slide) -> SlideImage:
@@ -42,14 +43,14 @@ def open_cohort_slide(slide: Slide) -> SlideImage:
 
 
 def choose_tiles(slide: Slide, tile_um: float, min_tissue: float) -> Tiling:
+    """5x tiles are the parents of the 20x ones, so that the two cover the same tissue."""
     image = open_cohort_slide(slide)
     lattice, overview = Lattice(tile_um, image.mpp), read_overview(image)
-    cells = lattice.cells_over(*image.bounds)
+    judged = lattice.finer if lattice.is_coarse else lattice
+    cells = judged.cells_over(*image.bounds)
     if slide.tissue_mask:
         tissue = None
-        shares = tissue_shares(
-            slide.tissue_mask, image.frame, lattice.corners(cells), lattice.pitch
-        )
+        shares = tissue_shares(slide.tissue_mask, image.frame, judged.corners(cells), judged.pitch)
     elif is_dark_field(overview.pixels):
         raise SlideError(
             f"{image.path} is dark throughout, like a fluorescence scan, and pcmil finds tissue in "
@@ -57,9 +58,15 @@ def choose_tiles(slide: Slide, tile_um: float, min_tissue: float) -> Tiling:
         )
     else:
         tissue = find_tissue(overview.pixels)
-        shares = found_shares(overview, tissue, lattice, cells)
-    cells = in_fastest_order(cells[(shares > 0) & (shares >= min_tissue)], overview.striped)
-    return Tiling(image, lattice, lattice.corners(cells), overview, tissue)
+        shares = found_shares(overview, tissue, judged, cells)
+    cells, fine_tiles = cells[(shares > 0) & (shares >= min_tissue)], None
+    if lattice.is_coarse:
+        cells, fine_tiles = np.unique(cells // ZOOM, axis=0), as_runs(cells)
+    if slide.zoomed is not None:
+        regions = lattice.regions(lattice.corners(cells), ZOOMED_CONTEXT)
+        cells = cells[find_cells(from_runs(slide.zoomed), regions) >= 0]
+    cells = in_fastest_order(cells, overview.striped)
+    return Tiling(image, lattice, lattice.corners(cells), overview, tissue, fine_tiles)
 
 
 def plan_slide(
@@ -75,6 +82,8 @@ def plan_slide(
         sha256=sha256,
         mpp_given=slide.mpp is not None,
         tissue_mask_sha256=content_hash(slide.tissue_mask, store) if slide.tissue_mask else None,
+        fine_tiles=tiling.fine_tiles,
+        zoomed=slide.zoomed,
         **asdict(tiling.image.frame),
     )
     plan = Plan(

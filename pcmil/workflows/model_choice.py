@@ -15,6 +15,8 @@ from pcmil.storage import fingerprint, location
 from pcmil.workflows.results import Results
 from pcmil.workflows.run_folder import RunFolder
 
+_MET_IN = ("train", "val", "distillation")
+
 
 @dataclass(frozen=True)
 class Chosen:
@@ -80,7 +82,7 @@ class Chosen:
         """How the models met this slide or its patient, if they did."""
         patient, file = marks_of(slide, identity)
         for mark, what in ((file, "slide"), (patient, "patient")):
-            for split in ("train", "val"):
+            for split in _MET_IN:
                 if mark in self._marks[split]:
                     return f"{what} in {split}"
         return ""
@@ -94,8 +96,8 @@ class Chosen:
 
     @cached_property
     def _marks(self) -> dict[str, set[str]]:
-        splits = ("train", "val")
-        return {s: {mark for each in self.records for mark in each["seen"][s]} for s in splits}
+        seen = [record["seen"] for record in self.records]
+        return {split: {mark for each in seen for mark in each.get(split, ())} for split in _MET_IN}
 
 
 def _model_folders(folder: Path, ensemble: bool) -> list[Path]:

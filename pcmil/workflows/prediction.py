@@ -1,6 +1,8 @@
 """Predict one slide from its features, and write all that is said of it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -17,8 +19,10 @@ from pcmil.reports.spreadsheets import write_csv
 from pcmil.slides.slide import SlideImage, open_slide, slide_on_disk
 from pcmil.storage import fingerprint, stamp, writing
 from pcmil.workflows.prediction_folder import PredictionFolder, Row, decision_text
+from pcmil.workflows.scouting import Scout
 
 if TYPE_CHECKING:
+    from pcmil.mil.cascade import Cascade
     from pcmil.mil.ensemble import Ensemble, SlidePrediction
     from pcmil.reports.maps.backdrop import Backdrop
 
@@ -29,6 +33,10 @@ class Request:
     store: Store
     info: ShardInfo
     seen: str
+    zoomed: "Request | None" = None  # in fast prediction, for the regions that 5x left in doubt
+
+    def read(self) -> Shard:
+        return self.store.read(self.slide.slide_id)
 
 
 @dataclass(frozen=True)
@@ -37,11 +45,18 @@ class Predictor:
     model: str  # a fingerprint
     caption: str
     maps: MapSettings | None
+    scout: Scout | None = None
+
+    def load(self, folders: Sequence[Path], device: str) -> "Ensemble | Cascade":
+        from pcmil.mil.ensemble import Ensemble
+
+        return self.scout.cascade(folders, device) if self.scout else Ensemble(folders, device)
 
     def made_from(self, request: Request) -> tuple[str, str | None]:
         """Fingerprints for the numbers, and for the maps if any are wanted."""
         slide = request.slide
-        numbers = fingerprint(self.model, request.info.model_dump(), slide.label, request.seen)
+        infos = [each.info.model_dump() for each in (request, request.zoomed) if each]
+        numbers = fingerprint(self.model, *infos, slide.label, request.seen)
         if not self.maps:
             return numbers, None
         drawn = [slide.path, *(file.path for file in slide.annotations)]
@@ -51,11 +66,18 @@ class Predictor:
     def finished(self, request: Request) -> Row | None:
         return self.folder.finished(request.slide.slide_id, *self.made_from(request))
 
-    def run(self, request: Request, ensemble: "Ensemble") -> Row:
+    def run(self, request: Request, models: "Ensemble | Cascade") -> Row:
+        from pcmil.mil.cascade import Cascade
+
         slide, made_from = request.slide, self.made_from(request)
         self.folder.begin(slide.slide_id, self.model, bool(self.maps))
-        shard = request.store.read(slide.slide_id)
-        prediction = ensemble.predict(shard)
+        shard = request.read()
+        if isinstance(models, Cascade):
+            shard, prediction = models.predict(
+                shard, request.zoomed.read() if request.zoomed else None
+            )
+        else:
+            prediction = models.predict(shard)
         regions, attention = self.folder.files(slide.slide_id, maps=False)
         write_csv(regions, _region_table(shard, prediction))
         with writing(attention) as file:
@@ -81,6 +103,7 @@ def slide_map(shard: Shard, prediction: "SlidePrediction", caption: str) -> Slid
             each.values["probability"],
             each.values["called"],
             None if "threshold" in each.values else each.values["decision"],
+            each.values["zoomed_tiles"] > 0 if "zoomed_tiles" in each.values else None,
         )
         for context, each in prediction.regions.items()
         if "probability" in each.values

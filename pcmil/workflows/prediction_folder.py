@@ -118,11 +118,10 @@ def failed_row(slide_id: str, reason: str) -> Row:
 
 def as_table(rows: Iterable[Row]) -> pd.DataFrame:
     table = pd.DataFrame(list(rows))
-    last = [
-        name for name in ("tiles", "unreadable_tiles", "label", "seen", "failure") if name in table
-    ]
+    counts = [name for name in ("tiles", "zoomed_tiles", "unreadable_tiles") if name in table]
+    last = counts + [name for name in ("label", "seen", "failure") if name in table]
     order = dict.fromkeys([*_FIRST_COLUMNS, *table.columns.drop(last), *last])
-    types = {"probability": float} | ({"tiles": "Int64"} if "tiles" in table else {})
+    types = {"probability": float} | dict.fromkeys(counts, "Int64")
     return table.reindex(columns=list(order)).astype(types)
 
 

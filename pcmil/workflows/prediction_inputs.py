@@ -44,6 +44,10 @@ class Inputs:
                     )
         for name in (slide.slide_id for slide in self.slides if slide.slide_id in self.homes):
             found[name] = self.homes[name], self.homes[name].info(name)
+            if found[name][1].slide.zoomed is not None:
+                raise CohortError(
+                    f"{self.homes[name].path} holds only part of {name}. Give the slide."
+                )
         return found
 
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from pcmil.cohort.annotations.coverage import is_mask, read_annotations, require_usable
 from pcmil.cohort.entry import Slide
-from pcmil.cohort.problems import Problem
+from pcmil.cohort.problems import Problem, refuse_errors
 from pcmil.errors import CohortError
 from pcmil.grid import TILE_MPP, Frame
 from pcmil.storage import listings
@@ -46,3 +46,8 @@ def missing_files(slides: Sequence[Slide]) -> Iterator[Problem]:
         for path in (slide.path, slide.tissue_mask):
             if path and not path.is_file():
                 yield Problem(slide.slide_id, f"{path} does not exist. Correct the cohort.")
+
+
+@listings()
+def require_files(slides: Sequence[Slide]) -> None:
+    refuse_errors(missing_files(slides))

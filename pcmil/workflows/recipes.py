@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from pcmil.errors import EncoderError, StoreError
+from pcmil.features.adapted import folder_of, is_adapted, read_adapted
 from pcmil.features.encoder import Encoder
 from pcmil.features.encoders import DEFAULT_ENCODER, PREFIXES, encoder_named
 from pcmil.features.recipe import Recipe
@@ -34,11 +35,14 @@ def resolve_recipe(
 ) -> tuple[Recipe, Path | None]:
     """The recipe, and the path of the user's own weights if it has any."""
     values = store.recipe.model_dump() if store.exists else {}
-    if values.get("imported_from"):
+    if values.get("imported_from") or values.get("derived"):
+        how = (
+            f"imported from {tool}" if (tool := values["imported_from"]) else "derived from others"
+        )
         if options != ExtractOptions():
             raise StoreError(
-                f"{store.path} holds features imported from {values['imported_from']}, which "
-                "cannot be mixed with new ones. Extract into another folder."
+                f"{store.path} holds features {how}, which cannot be mixed with new ones. Extract "
+                "into another folder."
             )
         return store.recipe, None
     name = _spelled(options.encoder) if options.encoder else values.get("encoder", DEFAULT_ENCODER)
@@ -55,8 +59,22 @@ def resolve_recipe(
     return Recipe.parse(values, "extract"), weights
 
 
+def unchanged_recipe(
+    options: ExtractOptions, store: Store, trust_remote_code: bool
+) -> tuple[Recipe, Path | None]:
+    recipe, weights = resolve_recipe(options, store, trust_remote_code)
+    if store.slide_ids and store.recipe != recipe:
+        raise StoreError(
+            f"{store.path} was made differently ({store.recipe.differences(recipe)}). Leave those "
+            "options out to use it as it is, or name another store."
+        )
+    return recipe, weights
+
+
 def _spelled(name: str) -> str:
     """One spelling for each encoder. What follows a prefix is case sensitive."""
+    if is_adapted(name.lower()):
+        return f"{name.partition(':')[0].lower()}:{folder_of(name)}"
     if not name.lower().startswith(PREFIXES):
         return name.lower()
     prefix, _, source = name.partition(":")
@@ -81,7 +99,11 @@ def _may_have_changed(recipe: Recipe, weights: Path | None, is_named: bool) -> b
 
 def _encoder_values(name: str, weights: Path | None, trust_remote_code: bool) -> dict[str, Any]:
     definition: Encoder | None = None
-    if name.startswith(PREFIXES):
+    own = {}
+    if is_adapted(name):
+        record = read_adapted(name)
+        definition, own = record["definition"], {"mpp": record["mpp"]}
+    elif name.startswith(PREFIXES):
         from pcmil.features.discovery import discover
 
         definition = discover(name, weights, trust_remote_code)
@@ -90,4 +112,5 @@ def _encoder_values(name: str, weights: Path | None, trust_remote_code: bool) ->
         "encoder": name,
         "weights_sha256": weights_sha256(find_weights(encoder, weights)),
         "definition": definition,
+        **own,
     }

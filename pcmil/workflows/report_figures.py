@@ -13,7 +13,7 @@ from pcmil.evaluation.objective import pareto_front
 from pcmil.evaluation.selection import mean_score
 from pcmil.mil.predictions import Predictions
 from pcmil.mil.tasks.binary import Binary
-from pcmil.reports import charts
+from pcmil.reports import charts, distillation_charts
 from pcmil.reports.pages import data_uri
 from pcmil.reports.tables import SPLIT_NAMES, titled
 from pcmil.workflows.estimates import Estimates
@@ -30,7 +30,7 @@ class Picture(NamedTuple):
 
 def pictures(results: Results, rows: Rows, estimates: Estimates) -> dict[str, Picture]:
     drawn = [*_landscape(results, rows, estimates), *_curves(results, rows, estimates)]
-    drawn += _search(results)
+    drawn += [*_search(results), *_reconstruction(results, rows, estimates)]
     return {n: Picture(n, caption, data_uri(svg, "image/svg+xml")) for n, caption, svg in drawn}
 
 
@@ -87,6 +87,37 @@ def _search(results: Results) -> Iterator[tuple[str, str, bytes]]:
             ordered = trials.assign(leads=leads).sort_values(cost, kind="stable")
             svg = charts.search_chart(ordered, cost, title, titled(objective.metric))
             yield cost, f"Each trial's validation score against {title.lower()}.", svg
+
+
+def _reconstruction(
+    results: Results, rows: Rows, estimates: Estimates
+) -> Iterator[tuple[str, str, bytes]]:
+    """Of the rows that differ from the reference in their features alone."""
+    errors, usual = results.run.mse, rows.reference.settings
+    own = {"inputs": usual.inputs, "features": usual.features}
+    trials = pd.DataFrame(
+        {
+            "inputs": trial.settings.inputs or "derived features",
+            "mse": errors[key],
+            "score": _score(results, [trial], estimates.split),
+        }
+        for row in rows.trained
+        for trial in row.trials
+        if (key := trial.settings.store_key or "") in errors
+        and row.settings.model_copy(update=own) == usual
+    )
+    if len(trials) > 1 and np.isfinite(trials["score"]).all():
+        baseline = _score(results, rows.reference.trials, estimates.split)
+        title = titled(results.objective.metric, f" on {SPLIT_NAMES[estimates.split]}")
+        caption = (
+            "Task score against reconstruction error. Small marks are seeds, and large ones their "
+            f"means. The baseline is {rows.reference.label}."
+        )
+        yield (
+            "reconstruction",
+            caption,
+            distillation_charts.score_against_error(trials, baseline, title),
+        )
 
 
 def _curves(results: Results, rows: Rows, estimates: Estimates) -> Iterator[tuple[str, str, bytes]]:

@@ -64,7 +64,8 @@ class RunRecord(Settings):
     title: str
     data: str  # a fingerprint of the features, labels, splits and annotations
     task: AnyTask
-    encoders: dict[str, str]  # by the setting `features`, which is "" for the command's STORE
+    encoders: dict[str, str]  # by the settings' `store_key`, or "" for the command's STORE
+    mse: dict[str, float] = {}  # by the same, of inputs that predict the teacher's mean
     held_out: list[list[str]]  # for each fold, if they hold out datasets or sites
     trials: list[Trial]
     not_run: dict[str, str]  # the reason, by name

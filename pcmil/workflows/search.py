@@ -178,7 +178,7 @@ class Search:
         return self._experiment.identify(settings, stage="search", rules=self._rules)
 
     def _is_ours(self, trial: Trial) -> bool:
-        if trial.stage != "search" or trial.settings.features != self._base.features:
+        if trial.stage != "search" or trial.settings.store_key != self._base.store_key:
             return False
         return trial == self._trial(trial.settings)
 

@@ -12,7 +12,7 @@ from pcmil.workflows.search_settings import SearchSettings
 
 Point = dict[str, float]
 
-_NOT_SEARCHED = {*SharedSettings.model_fields, "alpha", "seed", "fold", "features"}
+_NOT_SEARCHED = {*SharedSettings.model_fields, "alpha", "seed", "fold", "features", "inputs"}
 _NOT_SEARCHED |= {"backbone_weights", "select_on"}
 
 

@@ -68,6 +68,11 @@ def plan_sweep(path: Path | None, overrides: Mapping[str, Any]) -> Plan:
             f"{where}: a search takes one value of each setting, and no folds. List values to try "
             "under `search: settings:`, or cross-validate its winner afterwards."
         )
+    if base.store_key != base.model_copy(update={"seed": base.seed + 1}).store_key:
+        raise SettingsError(
+            f"{where}: a search confirms on fresh seeds, and inputs={base.inputs} differs by seed. "
+            "Give one of the stores in the distillation's derived/ folder as STORE."
+        )
     if search.metric(base) not in (metrics := TASKS[base.task].metrics):
         raise SettingsError(
             f"{where}: `objective` is {search.objective!r}. Choose from {', '.join(metrics)}, "

@@ -18,7 +18,7 @@ from pcmil.storage import writing
 from pcmil.workflows.experiment import Experiment, Stores
 from pcmil.workflows.run_folder import PREDICTIONS_FILE, EpochRecord, Trial, TrialRecord, to_stored
 
-Banks = Mapping[str | None, FeatureBank]  # by the setting `features`
+Banks = Mapping[str | None, FeatureBank]  # by the settings' `store_key`
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def build_banks(experiment: Experiment, stores: Stores, folder: Path | None = No
 def run_trial(experiment: Experiment, banks: Banks, job: Job, device: str) -> Iterator[Epoch]:
     """Yield each epoch. After the last, score the best one's model and save the trial."""
     trial, settings = job.trial, job.trial.settings
-    bank, features = banks[settings.features], experiment.features[settings.features]
+    bank, features = banks[settings.store_key], experiment.features[settings.store_key]
     bags, validation = experiment.training_bags(settings), experiment.split(settings, "val")
     pretrained, curves = job.pretrained or experiment.pretrained(settings), []
     for epoch in train_epochs(bags, validation, bank, settings, device, pretrained):
@@ -64,10 +64,11 @@ def run_trial(experiment: Experiment, banks: Banks, job: Job, device: str) -> It
     calibration = best.validation.fit_calibration()
     predictions = {split: replace(p, calibration=calibration) for split, p in predictions.items()}
     seen = {
+        "distillation": features.distilled_from,
         "train": _marks(bags.slides, features.identities),
         "val": _marks(validation, features.identities),
     }
-    origin = features.recipe, best.number, seen, features.encoder_weights
+    origin = features.recipe, best.number, seen, features.encoder_weights, features.predictors()
     Model(best.network, settings, bags.task, calibration, *origin).save(folder)
     with writing(folder / PREDICTIONS_FILE) as file:
         tables = [each.table for each in predictions.values() if len(each.table)]

@@ -42,6 +42,8 @@ def _objects(
         rows, others = slide_map.region_of_tiles(other)[a_tile], slide_map.regions[other]
         columns[f"Probability {other}"] = others.probability[rows].astype(float).round(6).tolist()
         columns[f"Called {other}"] = others.called[rows].astype(int).tolist()
+        if others.zoomed is not None:
+            columns[f"Zoomed {other}"] = others.zoomed[rows].astype(int).tolist()
     for index, row in enumerate(shapes):
         properties = {
             "objectType": kind,

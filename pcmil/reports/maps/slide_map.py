@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from pydantic import Field, field_validator
 
-from pcmil.grid import REGION_UM, Frame, Lattice
+from pcmil.grid import REGION_UM, Frame, Lattice, find_cells
 from pcmil.settings import Settings
 
 
@@ -28,6 +28,7 @@ class RegionScores:
     probability: np.ndarray
     called: np.ndarray  # the calibrated decision, whose threshold need not be 0.5
     names: np.ndarray | None = None  # a graded model's predicted class
+    zoomed: np.ndarray | None = None  # in fast prediction, whether any of it was seen at 20x
 
     def __post_init__(self) -> None:
         columns = [self.probability, self.called, *([] if self.names is None else [self.names])]
@@ -38,12 +39,7 @@ class RegionScores:
 
     def find(self, cells: np.ndarray) -> np.ndarray:
         """The row of each (column, row) in `cells`, or -1 where no region was scored."""
-        known, wanted = ((c[:, 1].astype(np.int64) << 32) + c[:, 0] for c in (self.cells, cells))
-        if not len(known):
-            return np.full(len(wanted), -1)
-        order = np.argsort(known)
-        rows = order[np.searchsorted(known, wanted, sorter=order) % len(known)]
-        return np.where(known[rows] == wanted, rows, -1)
+        return find_cells(self.cells, cells)
 
 
 @dataclass(frozen=True)
