@@ -83,8 +83,8 @@ def scout(
     from pcmil.workflows.run_folder import RunFolder
     from pcmil.workflows.sweep_file import plan_sweep
 
-    if not 0.5 <= sensitivity <= 1:
-        raise SettingsError(f"`sensitivity` is {sensitivity}. Give a share from 0.5 to 1.")
+    if not 0.5 <= sensitivity < 1:
+        raise SettingsError(f"`sensitivity` is {sensitivity}. Give a share from 0.5 to 0.999.")
     if fixed := settings.keys() & {"task", "folds", "hold_out", "features"}:
         raise SettingsError(f"A scout has its model's task and splits. Leave out {min(fixed)}.")
     chosen, cohort, store = Chosen.of([location(model)]), Cohort.read(cohort), Store(store)

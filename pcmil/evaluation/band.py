@@ -9,6 +9,8 @@ import numpy as np
 from pcmil.errors import CohortError
 from pcmil.settings import Settings
 
+NO_LIMIT = 1e9
+
 
 class Band(Settings):
     low: float
@@ -51,6 +53,16 @@ def fit_band(slides: Sequence[Scouted], sensitivity: float, threshold: float) ->
 
 
 def _floor(values: Sequence[float] | np.ndarray, share: float) -> float:
-    """A value that new ones reach with at least that chance; the least, if there are too few."""
-    rank = max(math.floor((len(values) + 1) * (1 - share) + 1e-9), 1)
-    return float(np.sort(values)[rank - 1]) if len(values) else math.inf
+    """A value that a new one reaches with that chance.
+
+    Too few values have no such rank, and then get Student's bound, or their least if that is lower.
+    """
+    from scipy.stats import t
+
+    count = len(values)
+    if rank := math.floor((count + 1) * (1 - share) + 1e-9):
+        return float(np.sort(values)[rank - 1])
+    if count < 2:
+        return -NO_LIMIT
+    reach = t.ppf(share, count - 1) * np.std(values, ddof=1) * math.sqrt(1 + 1 / count)
+    return float(min(np.min(values), np.mean(values) - reach))

@@ -18,6 +18,7 @@ from pcmil.features.weights import (
 )
 from pcmil.settings import Settings
 from pcmil.storage import local_path, location
+from pcmil.workflows.distillation_folder import DistillationFolder
 
 
 class ExtractOptions(Settings):
@@ -34,6 +35,8 @@ def resolve_recipe(
     options: ExtractOptions, store: Store, trust_remote_code: bool = False
 ) -> tuple[Recipe, Path | None]:
     """The recipe, and the path of the user's own weights if it has any."""
+    if DistillationFolder(store.path).exists:
+        raise StoreError(f"{store.path} is a distillation's folder. Extract into another.")
     values = store.recipe.model_dump() if store.exists else {}
     if values.get("imported_from") or values.get("derived"):
         how = (
