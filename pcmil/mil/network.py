@@ -6,10 +6,12 @@ import numpy as np
 import torch
 from torch import nn
 
+from pcmil.mil.backbones.abmil import ABMIL, PlainABMIL
 from pcmil.mil.backbones.base import dropout
 from pcmil.mil.backbones.registry import backbone_class
 from pcmil.mil.gpu import Features, full_precision, on_device
 from pcmil.mil.regions import Bags
+from pcmil.mil.sampled_gradient import logits_with_sampled_gradient
 from pcmil.mil.settings import TrainSettings
 
 
@@ -23,6 +25,7 @@ class Network(nn.Module):
         self.register_buffer("mean", torch.zeros(width))
         self.register_buffer("scale", torch.ones(()))
         self._outputs, self._input_dropout = outputs, settings.input_dropout
+        self._is_sampled = settings.gradient == "sampled"
 
     @full_precision()
     def forward(self, features: Features) -> tuple[torch.Tensor, torch.Tensor]:
@@ -35,7 +38,12 @@ class Network(nn.Module):
         bag_loss: Callable[[torch.Tensor], torch.Tensor],
         label: int | None,
     ) -> torch.Tensor:
-        return self.backbone.training_loss(self.inputs(features), bag_loss, label)
+        inputs, backbone = self.inputs(features), self.backbone
+        # Not their subclasses, which may pool in another way or add a loss.
+        if self._is_sampled and inputs.is_cpu and type(backbone) in (ABMIL, PlainABMIL):
+            assert isinstance(backbone, ABMIL)
+            return bag_loss(logits_with_sampled_gradient(backbone, inputs))
+        return backbone.training_loss(inputs, bag_loss, label)
 
     @torch.inference_mode()
     @full_precision()

@@ -72,8 +72,9 @@ class TrainSettings(SharedSettings):
     input_dropout: float = Field(default=0.1, ge=0, le=0.9)
     balance: Literal["context", "pooled", "none"] = "context"
     standardize: bool = True
+    gradient: Literal["exact", "sampled"] = "exact"
 
-    @field_validator("balance", mode="before")
+    @field_validator("balance", "gradient", mode="before")
     @classmethod
     def _any_case(cls, value: object) -> object:
         return value.strip().lower() if isinstance(value, str) else value

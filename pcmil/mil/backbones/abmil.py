@@ -19,14 +19,18 @@ class ABMIL(WeightedMean):
         self.score = linear(ATTENTION, 1)
         self.head = linear(HIDDEN, outputs)
         # Dropping from each branch of a product is one, larger, dropout of the product.
-        self._dropout = 1 - (1 - dropout_rate) ** 2 if self.gated else dropout_rate
+        self.dropout_rate = 1 - (1 - dropout_rate) ** 2 if self.gated else dropout_rate
 
     def embed_and_score(self, features: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        hidden, content = self.hidden_and_content(features)
+        return hidden, self.score(dropout(content, self.dropout_rate, self.training)).squeeze(1)
+
+    def hidden_and_content(self, features: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         hidden = self.embed(features).relu_()  # (tiles, HIDDEN)
         content = self.content(hidden).tanh_()  # (tiles, ATTENTION)
         if self.gate is not None:
             content = content * self.gate(hidden).sigmoid_()
-        return hidden, self.score(dropout(content, self._dropout, self.training)).squeeze(1)
+        return hidden, content
 
 
 class PlainABMIL(ABMIL):

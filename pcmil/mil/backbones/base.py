@@ -112,10 +112,16 @@ def softmax_pool(scores: torch.Tensor, tokens: torch.Tensor) -> tuple[torch.Tens
 
 
 def dropout(values: torch.Tensor, rate: float, training: bool) -> torch.Tensor:
-    """On a CPU torch draws one random number an element. This cuts each draw into four."""
     if not (training and rate and values.is_cpu):
         return nn.functional.dropout(values, rate, training)
-    draws = torch.empty(math.ceil(values.numel() / 4), dtype=torch.int64).random_(-(2**63), None)
-    levels = draws.view(torch.int16)[: values.numel()].view(values.shape)
-    kept = levels >= round(rate * 2**16) - 2**15
-    return values * kept.to(values.dtype).div_(1 - rate)
+    return values * dropout_mask(values.shape, rate, values.dtype)
+
+
+def dropout_mask(shape: Sequence[int], rate: float, dtype: torch.dtype) -> torch.Tensor:
+    """On a CPU torch draws one random number an element. This cuts each draw into four."""
+    count = math.prod(shape)
+    draws = torch.empty(math.ceil(count / 4), dtype=torch.int64).random_(-(2**63), None)
+    levels = draws.numpy().view("int16")[:count].reshape(shape)
+    # NumPy compares ten times as fast, and torch converts bytes five times as fast as booleans.
+    kept = (levels >= round(rate * 2**16) - 2**15).view("uint8")
+    return torch.from_numpy(kept).to(dtype).div_(1 - rate)

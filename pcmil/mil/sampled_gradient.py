@@ -1,0 +1,37 @@
+"""ABMIL's exact output, with an unbiased gradient that passes through only a few tiles.
+
+The pooled vector's gradient is a mean over tiles, weighted by their attention. So tiles that are
+drawn by attention estimate it, and the others need no backward pass.
+"""
+
+import torch
+
+from pcmil.mil.backbones.abmil import ABMIL, ATTENTION
+from pcmil.mil.backbones.base import dropout_mask
+
+DRAWS = 64
+
+
+def logits_with_sampled_gradient(backbone: ABMIL, inputs: torch.Tensor) -> torch.Tensor:
+    """On a CPU, in training."""
+    if len(inputs) <= 2 * DRAWS:  # the second forward pass would cost what is saved
+        return backbone(inputs)[0]
+    kept = dropout_mask((len(inputs), ATTENTION), backbone.dropout_rate, inputs.dtype)
+    with torch.no_grad():
+        hidden, content = backbone.hidden_and_content(inputs)
+        attention = backbone.score(content.mul_(kept)).squeeze(1).softmax(dim=0)
+        pooled = attention @ hidden
+    tiles, shares = draw_tiles(attention)
+    hidden, content = backbone.hidden_and_content(inputs[tiles])
+    scores = backbone.score(content * kept[tiles])
+    # Zero in value, with the pooled vector's gradient.
+    change = shares @ (hidden + (hidden.detach() - pooled) * scores)
+    return backbone.head(pooled + (change - change.detach()))
+
+
+def draw_tiles(attention: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Evenly along the attention's running sum, which varies less than independent draws do."""
+    marks = (torch.arange(DRAWS) + torch.rand((), dtype=torch.float64)).double() / DRAWS
+    drawn = torch.searchsorted(attention.double().cumsum(0)[:-1], marks)
+    tiles, counts = drawn.unique_consecutive(return_counts=True)
+    return tiles, counts.to(attention.dtype) / DRAWS
