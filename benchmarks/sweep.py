@@ -23,6 +23,7 @@ import numpy as np
 import torch
 from harness import machine
 from torch import nn
+from usual_abmil import UsualABMIL
 
 from pcmil.cohort.entry import Slide
 from pcmil.cohort.folds import Fold
@@ -113,22 +114,6 @@ def stopwatch():
     watch.seconds = time.perf_counter() - start
 
 
-class UsualABMIL(nn.Module):
-    """The same layers and dropout as pcmil's."""
-
-    def __init__(self, width):
-        super().__init__()
-        self.embed = nn.Sequential(nn.Dropout(0.1), nn.Linear(width, 512), nn.ReLU())
-        self.content = nn.Sequential(nn.Linear(512, 384), nn.Tanh(), nn.Dropout(0.25))
-        self.gate = nn.Sequential(nn.Linear(512, 384), nn.Sigmoid(), nn.Dropout(0.25))
-        self.score, self.head = nn.Linear(384, 1), nn.Linear(512, 1)
-
-    def forward(self, features):
-        hidden = self.embed(features)
-        attention = self.score(self.content(hidden) * self.gate(hidden)).softmax(dim=0)
-        return self.head(attention.T @ hidden)[0]
-
-
 class H5Bags(torch.utils.data.Dataset):
     def __init__(self, bags, folder):
         self.bags, self.folder = bags, folder
@@ -144,10 +129,10 @@ class H5Bags(torch.utils.data.Dataset):
         return features, torch.tensor([float(each.bags[context].labels[bag])])
 
 
-def epoch_of(experiment, trial):
+def epoch_of(experiment, trial, epoch=0):
     """(slide, context, bag) for each step. Every epoch of a trial has as many."""
     bags = experiment.training_bags(trial.settings)
-    drawn = bags.draw(trial.settings.balance, np.random.default_rng(0))
+    drawn = bags.draw(trial.settings.balance, np.random.default_rng(epoch))
     pairs = zip(bags.slide[drawn], bags.bag[drawn], strict=True)
     return [(bags.slides[slide], bags.slide_contexts[slide], bag) for slide, bag in pairs]
 
