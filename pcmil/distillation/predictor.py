@@ -27,6 +27,7 @@ class Predictor(nn.Module):
     mean: torch.Tensor
     scale: torch.Tensor
     gain: torch.Tensor
+    offset: torch.Tensor
 
     def __init__(self, name: str, inputs: int, width: int) -> None:
         """The first `width` of a tile's `inputs` are its native vector."""
@@ -44,6 +45,7 @@ class Predictor(nn.Module):
         self.register_buffer("mean", torch.zeros(inputs))
         self.register_buffer("scale", torch.ones(()))
         self.register_buffer("gain", torch.ones(()))  # so that any encoder's units train alike
+        self.register_buffer("offset", torch.zeros(outputs))
 
     @classmethod
     def load(cls, name: str, width: int, tensors: Mapping[str, torch.Tensor]) -> "Predictor":
@@ -58,7 +60,7 @@ class Predictor(nn.Module):
         outputs = self.base(standard)
         if corrected and self.correction is not None:
             outputs = outputs + self.correction(standard)
-        outputs = self.gain * outputs[0]
+        outputs = self.gain * outputs[0] + self.offset
         if self.words[0] == "residual":
             outputs[:, : self._width] += inputs[:, : self._width]
         return outputs.unflatten(1, (-1, self._width))
@@ -76,7 +78,8 @@ def untrained(student: Student, lesson: Lesson) -> Predictor:
     mean, sd = lesson.statistics(lesson.inputs)
     predictor.mean.copy_(mean)
     predictor.scale.fill_(sd)
-    predictor.gain.fill_((float(mean[: lesson.width].square().mean()) + sd**2) ** 0.5)
+    is_residual = predictor.words[0] == "residual"
+    predictor.gain.fill_(sd if is_residual else lesson.statistics(lesson.targets)[1])
     return predictor.to(lesson.device)
 
 
@@ -85,6 +88,10 @@ def train_predictor(student: Student, lesson: Lesson) -> tuple[Predictor, Curve]
     predictor = untrained(student, lesson)
     if "untrained" in predictor.words:
         return predictor, []
+    # The mean target is far larger than what varies, and small steps would spend epochs on it.
+    predictor.offset.copy_(lesson.statistics(lesson.targets)[0])
+    if predictor.words[0] == "residual":
+        predictor.offset[: lesson.width] -= predictor.mean[: lesson.width]
     if predictor.correction is None:
         return predictor, _fit(predictor, predictor.base, lesson, student)
     patients = sorted({slide.patient for slide in lesson.train}, key=fingerprint)

@@ -36,7 +36,8 @@ def energy_chart(energy: pd.DataFrame) -> bytes:
                 axes.text(across + 0.5, down + 0.5, text, c=colour, ha="center", size=7)
             for axis in (axes.xaxis, axes.yaxis):
                 axis.set_ticks(np.arange(ZOOM) + 0.5, list(map(str, range(ZOOM))))
-            axes.set(title=f"{_PANELS[key]} ({channels})", ylim=(ZOOM, 0))
+            axes.set(title=_PANELS[key], ylim=(ZOOM, 0))
+            axes.set_ylabel(f"{channels} channels".capitalize() if key == "magnitude" else "")
     return svg.getvalue()
 
 
