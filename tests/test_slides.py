@@ -8,6 +8,7 @@ import pytest
 import tifffile
 from builders import GLASS, damage_tile, section, texture, write_slide
 from PIL import Image
+from scanner_formats import write_ome
 
 from pcmil.cohort.entry import Slide
 from pcmil.errors import SlideError
@@ -67,15 +68,6 @@ def test_a_level_of_4_0004_counts_as_4(tmp_path):
     assert slide.level_for(8).downsample == pytest.approx(4, abs=0.01)
 
 
-def write_ome(path, pixels, axes="YXS", **options):
-    layers = [pixels, np.ascontiguousarray(pixels[::4, ::4])]
-    layers = [layer if axes == "YXS" else np.moveaxis(layer, -1, 0) for layer in layers]
-    sizes = {f"PhysicalSize{a}{key}": v for a in "XY" for key, v in (("", 500), ("Unit", "nm"))}
-    with tifffile.TiffWriter(path, ome=True) as tiff:
-        tiff.write(layers[0], subifds=1, metadata={"axes": axes, **sizes}, **options)
-        tiff.write(layers[1], subfiletype=1, **options)
-
-
 def write_flat(path, pixels, **options):
     write_slide(path, pixels, levels=(1,), **options)
 
@@ -86,9 +78,9 @@ def write_picture(path, pixels):
 
 WRITERS = {
     "tiled.ome.tif": lambda p, x: write_ome(p, x, tile=(128, 128), compression="jpeg"),
-    "planar.ome.tif": lambda p, x: write_ome(p, x, "SYX", photometric="rgb", planarconfig=2),
+    "planar.ome.tif": lambda p, x: write_ome(p, x, axes="SYX", photometric="rgb", planarconfig=2),
     "channels.ome.tif": lambda p, x: write_ome(
-        p, x, "CYX", photometric="minisblack", tile=(64, 64)
+        p, x, axes="CYX", photometric="minisblack", tile=(64, 64)
     ),
     "single-level.tif": write_flat,
     "lzw-tiles.tif": lambda p, x: write_flat(p, x, compression="lzw"),
@@ -113,7 +105,7 @@ def test_each_kind_of_file_gives_the_tiles_that_were_painted(tmp_path, name):
 
 def test_an_ome_pyramid_is_used_for_the_overview(tmp_path):
     WRITERS["tiled.ome.tif"](tmp_path / "a.ome.tif", section())
-    assert open_slide(tmp_path / "a.ome.tif").level_for(16).downsample == 4
+    assert open_slide(tmp_path / "a.ome.tif", fast=False).level_for(16).downsample == 4
 
 
 def test_a_single_level_slide_is_tiled_in_bounded_memory(tmp_path):

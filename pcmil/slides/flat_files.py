@@ -11,8 +11,10 @@ from defusedxml import ElementTree
 from PIL import Image, ImageFile, JpegImagePlugin, PngImagePlugin
 
 from pcmil.errors import SlideError
+from pcmil.slides.fast_level import fast_level
 from pcmil.slides.level import Level, coarsest_within, on_background
 from pcmil.slides.segments import SegmentedLevel
+from pcmil.slides.stored_tiles import stored_tiles
 from pcmil.slides.tiff_pages import (
     PageDecoder,
     opened_tiff,
@@ -35,10 +37,10 @@ class ColourFile:
     level_for: Callable[[float], Level]
 
 
-def open_colour_file(path: Path) -> ColourFile:
+def open_colour_file(path: Path, fast: bool) -> ColourFile:
     picture = _picture_header(path)
     if picture is None:
-        return _colour_tiff(path)
+        return _colour_tiff(path, fast)
     if picture.mode not in ("RGB", "RGBA", "P"):
         raise _not_colour(path, f"mode {picture.mode}")
     across, down = (25_400 / dpi if dpi else None for dpi in picture.info.get("dpi", (0, 0)))
@@ -95,7 +97,7 @@ def _picture_pixels(path: Path, header: ImageFile.ImageFile, colour: bool) -> np
         raise unreadable(path, error) from error
 
 
-def _colour_tiff(path: Path) -> ColourFile:
+def _colour_tiff(path: Path, fast: bool) -> ColourFile:
     with opened_tiff(path) as tiff:
         # Labels and macro photographs are further series, always smaller than the scan.
         series = max(tiff.series, key=lambda series: series.size)
@@ -107,13 +109,15 @@ def _colour_tiff(path: Path) -> ColourFile:
         if page.dtype != np.uint8 or not (is_channels or (is_rgb and series.ndim == 3)):
             raise _not_colour(path, f"{page.dtype}, with axes {series.axes} of {series.shape}")
         decoders = [PageDecoder(path, list(level.pages)) for level in series.levels]
+        stored = [stored_tiles(level.keyframe) if fast else None for level in series.levels]
         mpp = _ome_mpp(tiff.ome_metadata, decoders[0].size) if tiff.is_ome else None
         mpp = mpp or _tag_mpp(page)
     downsamples = [decoders[0].size[0] / decoder.size[0] for decoder in decoders]
 
     def level_for(downsample: float) -> Level:
         index = coarsest_within(downsamples, downsample)
-        return _level(decoders[index], downsamples[index], _WHITE, _on_white)
+        plain, tiles = _level(decoders[index], downsamples[index], _WHITE, _on_white), stored[index]
+        return (tiles and fast_level(path, tiles, plain, downsample, _WHITE)) or plain
 
     return ColourFile(decoders[0].size, mpp, level_for)
 

@@ -12,12 +12,14 @@ DOWNSAMPLE_TOLERANCE = 1.05
 
 class Level(Protocol):
     downsample: float
-    striped: bool  # stored in rows as wide as the slide, so cheapest to read row by row
+    striped: bool  # stored in wide, low pieces, so cheapest to read row by row
 
-    def read(self, left: int, top: int, width: int, height: int) -> np.ndarray:
+    def read(
+        self, left: int, top: int, width: int, height: int, out: np.ndarray | None = None
+    ) -> np.ndarray:
         """A rectangle of this level's own pixels, with background where none is stored.
 
-        Raises UnreadableAreaError if any of it cannot be decoded.
+        It is written to `out`, if given. Raises UnreadableAreaError if any of it cannot be decoded.
         """
         ...
 
@@ -35,14 +37,14 @@ def on_background(rgba: Image.Image, colour: tuple[int, ...]) -> np.ndarray:
     return np.asarray(rgb)
 
 
-def read_resized(
-    level: Level, box: tuple[float, float, float, float], size: tuple[int, int]
-) -> np.ndarray:
-    """Read (left, top, width, height), given in level-0 pixels, as (width, height) pixels."""
+def read_resized(level: Level, box: tuple[float, float, float, float], out: np.ndarray) -> None:
+    """Fill `out` with (left, top, width, height), which is given in level-0 pixels."""
     left, top, width, height = (round(value / level.downsample) for value in box)
-    pixels = level.read(left, top, max(width, 1), max(height, 1))
+    size = out.shape[1::-1]
     if (width, height) == size:
-        return pixels
+        level.read(left, top, width, height, out)
+        return
+    pixels = level.read(left, top, max(width, 1), max(height, 1))
     # Near 1:1, averaging areas would blur some stripes of the tile and not others.
     method = cv2.INTER_AREA if width > 1.25 * size[0] else cv2.INTER_CUBIC
-    return cv2.resize(pixels, size, interpolation=method)
+    cv2.resize(pixels, size, out, interpolation=method)

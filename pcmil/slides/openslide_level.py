@@ -10,15 +10,17 @@ from pcmil.slides.level import on_background
 
 
 class OpenSlideLevel:
-    striped = False
-
-    def __init__(self, path: Path, index: int, background: tuple[int, ...]) -> None:
+    def __init__(
+        self, path: Path, index: int, background: tuple[int, ...], striped: bool = False
+    ) -> None:
+        self.striped = striped
         self._path, self._index, self._background = path, index, background
         self._handle = openslide.OpenSlide(path)
         self.downsample = self._handle.level_downsamples[index]
-        self.size = self._handle.level_dimensions[index]
 
-    def read(self, left: int, top: int, width: int, height: int) -> np.ndarray:
+    def read(
+        self, left: int, top: int, width: int, height: int, out: np.ndarray | None = None
+    ) -> np.ndarray:
         origin = (round(left * self.downsample), round(top * self.downsample))
         try:
             rgba = self._handle.read_region(origin, self._index, (width, height))
@@ -26,4 +28,7 @@ class OpenSlideLevel:
             # After one error a handle fails every read, good areas included.
             self._handle = openslide.OpenSlide(self._path)
             raise UnreadableAreaError(str(error)) from error
-        return on_background(rgba, self._background)
+        pixels = on_background(rgba, self._background)
+        if out is not None:
+            out[:] = pixels
+        return pixels

@@ -41,8 +41,9 @@ def read_overview(slide: SlideImage) -> Overview:
         x, y, w, h = box
         source = ((x0 + x) * downsample, (y0 + y) * downsample, w * downsample, h * downsample)
         try:
-            pixels[y : y + h, x : x + w] = read_resized(level, source, (w, h))
+            read_resized(level, source, pixels[y : y + h, x : x + w])
         except UnreadableAreaError:
+            pixels[y : y + h, x : x + w] = 255
             return False
         return True
 

@@ -1,24 +1,30 @@
 """Open a slide file and choose how to read it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
+import numpy as np
 import openslide
 from PIL import ImageColor
 
 from pcmil.errors import SlideError
 from pcmil.grid import Box, Frame
+from pcmil.slides.fast_level import fast_level
 from pcmil.slides.flat_files import open_colour_file
-from pcmil.slides.jpeg_level import PLAIN_TIFF_VENDORS, jpeg_level
 from pcmil.slides.level import Level, coarsest_within
 from pcmil.slides.openslide_level import OpenSlideLevel
 from pcmil.slides.resolution import stated_mpp
+from pcmil.slides.stored_tiles import StoredTiles, stored_tiles
 from pcmil.slides.tiff_pages import opened_tiff, unreadable
 from pcmil.storage import is_remote, staged
 
 MAX_SIDE_MM = 200
+# Other vendors' TIFFs overlap or pad their tiles.
+PLAIN_TIFF_VENDORS = ("aperio", "generic-tiff")
+_NDPI_FOCAL_PLANE = 65424
 _OF_UNLISTED_FILES = (".dcm", ".vms", ".vmu")
 
 
@@ -38,7 +44,7 @@ class SlideImage:
 
 
 def open_slide(path: Path, mpp: float | None = None, *, fast: bool = True) -> SlideImage:
-    """`mpp` overrides what the file says. With `fast` off, the JPEG fast path is not taken."""
+    """`mpp` overrides what the file says. With `fast` off, the fast path is not taken."""
     _require_file(path)
     if _suits_openslide(path):
         try:
@@ -46,7 +52,7 @@ def open_slide(path: Path, mpp: float | None = None, *, fast: bool = True) -> Sl
         except (openslide.OpenSlideError, KeyError, ValueError) as error:
             raise unreadable(path, error) from error
     else:
-        file = open_colour_file(path)
+        file = open_colour_file(path, fast)
         mpp = mpp or stated_mpp(path, *file.mpp)
         slide = SlideImage(path, file.size, (0, 0, *file.size), mpp, file.level_for)
     side_mm = max(slide.bounds[2:]) * slide.mpp / 1000
@@ -89,22 +95,44 @@ def _suits_openslide(path: Path) -> bool:
     vendor = openslide.OpenSlide.detect_format(path)
     if vendor not in PLAIN_TIFF_VENDORS:
         return vendor is not None
-    # OpenSlide would open an OME-TIFF, but see neither its pyramid nor its resolution.
+    # OpenSlide would see neither an OME-TIFF's resolution nor a pyramid kept in SubIFDs.
     with opened_tiff(path) as tiff:
-        return not tiff.is_ome
+        return not (tiff.is_ome or (vendor == "generic-tiff" and tiff.pages.first.subifds))
+
+
+def _stored_levels(path: Path) -> dict[tuple[int, int], StoredTiles | None]:
+    """The size of each image in a TIFF, with its tiles if they suit the fast path."""
+    levels: dict[tuple[int, int], StoredTiles | None] = {}
+    with suppress(SlideError), opened_tiff(path) as tiff:  # OpenSlide may still make sense of it
+        for page in tiff.pages:
+            if page.is_ndpi and page.tags.valueof(_NDPI_FOCAL_PLANE):
+                continue
+            if page.is_tiled or page.is_ndpi:
+                size = (page.imagewidth, page.imagelength)
+                # Of two pages of one size, only OpenSlide knows which it shows.
+                levels[size] = None if size in levels else stored_tiles(page)
+    return levels
 
 
 def _with_openslide(path: Path, mpp: float | None, fast: bool) -> SlideImage:
     with openslide.OpenSlide(path) as handle:
         tags = {key.removeprefix("openslide."): value for key, value in handle.properties.items()}
-        size, downsamples = handle.dimensions, list(handle.level_downsamples)
+        sizes, downsamples = handle.level_dimensions, list(handle.level_downsamples)
     background = ImageColor.getrgb("#" + tags.get("background-color", "ffffff"))
+    size, is_hamamatsu = sizes[0], tags["vendor"] == "hamamatsu"
+    may_be_fast = fast and (is_hamamatsu or tags["vendor"] in PLAIN_TIFF_VENDORS)
+    stored = cache(lambda: _stored_levels(path) if may_be_fast else {})
 
     def level_for(downsample: float) -> Level:
-        level = OpenSlideLevel(path, coarsest_within(downsamples, downsample), background)
-        if fast and tags["vendor"] in PLAIN_TIFF_VENDORS:
-            return jpeg_level(path, level, downsample, background) or level
-        return level
+        coarsest = coarsest_within(downsamples, downsample)
+        # OpenSlide makes up levels between those that an NDPI stores.
+        index = max((i for i in range(coarsest + 1) if sizes[i] in stored()), default=coarsest)
+        if tiles := stored().get(sizes[index]):
+            plain = OpenSlideLevel(path, index, background)
+            colour = np.array(background, np.uint8)
+            if level := fast_level(path, tiles, plain, downsample, colour):
+                return level
+        return OpenSlideLevel(path, coarsest, background, striped=is_hamamatsu)
 
     whole = {"x": 0, "y": 0, "width": size[0], "height": size[1]}
     left, top, width, height = (int(tags.get(f"bounds-{key}", whole[key])) for key in whole)

@@ -43,7 +43,7 @@ def read_tiles(
     count = 0
     for index, (x, y) in enumerate(corners.tolist()):
         try:
-            tiles[count] = read_resized(level, (x, y, pitch, pitch), (tile_px, tile_px))
+            read_resized(level, (x, y, pitch, pitch), tiles[count])
         except UnreadableAreaError:
             continue
         readable[index] = True

@@ -1,0 +1,154 @@
+"""Decode a TIFF page's stored tiles at full, half, quarter or eighth size."""
+
+import io
+import math
+import struct
+from abc import ABC, abstractmethod
+from typing import BinaryIO
+
+import cv2
+import imagecodecs
+import numpy as np
+import simplejpeg
+import tifffile
+from PIL import Jpeg2KImagePlugin
+
+MAX_TILE_PX = 8192
+NDPI_STACK = 8  # restart intervals decoded at once, and the number of distinct restart markers
+
+_START_OF_IMAGE, _END_OF_IMAGE = b"\xff\xd8", b"\xff\xd9"
+# Aperio stores RGB without saying so in the stream. This Adobe marker tells the decoder.
+_CHANNELS_ARE_RGB = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00\x00"
+_JPEG_2000_YCBCR = 33003
+_JPEG_2000 = (_JPEG_2000_YCBCR, 33005, 34712)
+_CHROMA_STEPS = slice(46, 48)  # of a bare codestream: its second channel's, across and down
+
+
+class StoredTiles(ABC):
+    """Make it while the TIFF is open. It holds no file, so threads may share it."""
+
+    def __init__(self, page: tifffile.TiffPage) -> None:
+        self.level_size = (page.imagewidth, page.imagelength)
+        self.width, self.height = page.tilewidth, page.tilelength
+        self._across = math.ceil(page.imagewidth / self.width)
+        self._offsets, self._lengths = page.dataoffsets, page.databytecounts
+
+    def busiest(self) -> tuple[int, int]:
+        """The (column, row) that takes the most bytes."""
+        row, column = divmod(self._lengths.index(max(self._lengths)), self._across)
+        return column, row
+
+    def decode(self, file: BinaryIO, column: int, row: int, shrink: int) -> np.ndarray | None:
+        """RGB pixels, or None for a tile that is absent, unusual or damaged."""
+        try:
+            pixels = self._pixels(self._stream(file, column, row), shrink)
+        except (ValueError, IndexError, OSError, SyntaxError, RuntimeError, struct.error):
+            return None
+        shape = (self.height // shrink, self.width // shrink, 3)
+        return pixels if pixels.shape == shape and pixels.dtype == np.uint8 else None
+
+    def _stream(self, file: BinaryIO, column: int, row: int) -> bytes:
+        index = row * self._across + column
+        file.seek(self._offsets[index])
+        # Noise can take more bytes than its pixels. Only a damaged length takes far more.
+        return file.read(min(self._lengths[index], 16 * self.width * self.height + (1 << 16)))
+
+    @abstractmethod
+    def _pixels(self, stream: bytes, shrink: int) -> np.ndarray: ...
+
+
+class _AnyJpegTiles(StoredTiles):
+    def _pixels(self, stream: bytes, shrink: int) -> np.ndarray:
+        height, width = self.height // shrink, self.width // shrink
+        # Strict: a lenient decoder paints the damaged part grey and reports success.
+        return simplejpeg.decode_jpeg(stream, min_height=height, min_width=width, strict=True)
+
+
+class JpegTiles(_AnyJpegTiles):
+    def __init__(self, page: tifffile.TiffPage) -> None:
+        super().__init__(page)
+        is_rgb = page.photometric == tifffile.PHOTOMETRIC.RGB
+        shared_tables = (page.jpegtables or b"")[2:-2]
+        self._header = _START_OF_IMAGE + _CHANNELS_ARE_RGB * is_rgb + shared_tables
+
+    def _stream(self, file: BinaryIO, column: int, row: int) -> bytes:
+        return self._header + super()._stream(file, column, row)[2:]
+
+
+class NdpiTiles(_AnyJpegTiles):
+    """A level is one JPEG, cut by restart markers into wide intervals of 8 rows.
+
+    A tile is a stack of these, joined into a JPEG of its own.
+    """
+
+    def __init__(self, page: tifffile.TiffPage) -> None:
+        super().__init__(page)
+        self._header, self._interval_rows = page.jpegheader, self.height
+        self._height_at = self._header.rindex(struct.pack(">BHH", 8, self.height, self.width)) + 1
+        self._down = math.ceil(page.imagelength / self._interval_rows)
+        self.height *= NDPI_STACK
+
+    def busiest(self) -> tuple[int, int]:
+        column, interval_row = super().busiest()
+        return column, interval_row // NDPI_STACK
+
+    def _stream(self, file: BinaryIO, column: int, row: int) -> bytes:
+        header, at = self._header, self._height_at
+        parts = [header[:at], struct.pack(">H", self.height), header[at + 2 :]]
+        for number in range(NDPI_STACK):
+            # Below the level's edge, the last interval fills the stack.
+            interval_row = min(row * NDPI_STACK + number, self._down - 1)
+            interval = super()._stream(file, column, interval_row)
+            index = interval_row * self._across + column
+            is_last = index == len(self._offsets) - 1
+            # The file's list of offsets is only a hint, so each is checked by its marker.
+            if not interval.endswith(_END_OF_IMAGE if is_last else _restart_marker(index)):
+                raise ValueError("the interval does not end where the file says")
+            parts += [interval[:-2], _restart_marker(number)]
+        return b"".join([*parts[:-1], _END_OF_IMAGE])
+
+
+class Jpeg2000Tiles(StoredTiles):
+    def __init__(self, page: tifffile.TiffPage) -> None:
+        super().__init__(page)
+        self._is_ycbcr = page.compression == _JPEG_2000_YCBCR
+
+    def _pixels(self, stream: bytes, shrink: int) -> np.ndarray:
+        if not stream.endswith(_END_OF_IMAGE):
+            raise ValueError("the tile is cut short")
+        # imagecodecs is the faster at full size, but only Pillow can skip the finest wavelets.
+        pixels = imagecodecs.jpeg2k_decode(stream) if shrink == 1 else _low_pass(stream, shrink)
+        # Both decoders convert to RGB only where the chroma is subsampled.
+        if self._is_ycbcr and stream[_CHROMA_STEPS] == b"\x01\x01" and pixels.shape[2:] == (3,):
+            return cv2.cvtColor(np.take(pixels, [0, 2, 1], axis=2), cv2.COLOR_YCrCb2RGB)
+        return pixels
+
+
+def stored_tiles(page: tifffile.TiffPage) -> StoredTiles | None:
+    """None unless the page holds colour tiles in JPEG or JPEG 2000."""
+    if not (page.is_tiled and page.shape[2:] == (3,)):
+        return None
+    if max(page.tilewidth, page.tilelength) > MAX_TILE_PX:
+        return None
+    if page.compression in _JPEG_2000:
+        return Jpeg2000Tiles(page)
+    if page.compression != tifffile.COMPRESSION.JPEG:
+        return None
+    if not page.jpegheader:
+        return JpegTiles(page)
+    return NdpiTiles(page) if page.imagewidth % page.tilewidth == 0 else None
+
+
+def _restart_marker(number: int) -> bytes:
+    return bytes([0xFF, 0xD0 + number % NDPI_STACK])
+
+
+def _low_pass(stream: bytes, shrink: int) -> np.ndarray:
+    with Jpeg2KImagePlugin.Jpeg2KImageFile(io.BytesIO(stream)) as picture:
+        picture.reduce = shrink.bit_length() - 1
+        picture.load()
+        pixels = np.asarray(picture)
+    # A wavelet's sample lies on the first of the pixels that it stands for. Move it to their middle.
+    step = (shrink - 1) / (2 * shrink)
+    weights = np.array([0, 1 - step, step], np.float32)
+    return cv2.sepFilter2D(pixels, -1, weights, weights, borderType=cv2.BORDER_REPLICATE)
