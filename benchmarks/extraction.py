@@ -1,11 +1,14 @@
 """`pcmil extract` against a plain script, on the same tiles and weights, each in a new process.
 
-    python benchmarks/extraction.py COHORT --slides 12
+    python benchmarks/extraction.py COHORT --slides 12 [--lazyslide PYTHON]
     python benchmarks/extraction.py COHORT --encoder uni2-h --random-weights --no-ray
 
 The plain script makes one read_region call a tile, and uses torchvision's transforms and a
 DataLoader with batches of 64. It is handed the tiles' positions, and writes one file at the end.
-Without COHORT, the demo's synthetic slides are used. A GPU is used if there is one, and
+Without COHORT, the demo's synthetic slides are used. A GPU is used if there is one.
+
+LazySlide gets the same slides, weights, resolution and tile size, and all the cores. It finds its
+own tissue, so compare its rate and not its seconds.
 
 The steady rate leaves out the first tenth of the batches. Start-up is all the time that this rate
 does not explain.
@@ -13,7 +16,9 @@ does not explain.
 
 import argparse
 import csv
+import json
 import os
+import subprocess
 import tempfile
 import time
 from pathlib import Path
@@ -21,13 +26,18 @@ from pathlib import Path
 import cv2
 import numpy as np
 import torch
-from harness import machine, run_python
+from harness import Cost, machine, run_python
 
 import pcmil
 from pcmil.features.encoders import ENCODERS
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 CORES = os.cpu_count()
+# On a CPU, torch's threads fill the cores, and small batches stay in their caches.
+PEER_LOADER = {
+    "cpu": {"batch_size": 8, "num_workers": 1},
+    "cuda": {"batch_size": 64, "num_workers": min(CORES, 8)},
+}
 
 
 class Pace:
@@ -125,6 +135,26 @@ def without_ray(folder, name, weights):
     print(pace.steady())
 
 
+def lazyslide(python, folder, encoder, weights):
+    """Its seconds, from the interpreter's start to its end, and its number of tiles."""
+    slides = pcmil.Cohort.read(folder / "cohort.csv")
+    recipe = pcmil.Store(folder / "store").info(slides.slides[0].slide_id).recipe
+    transform = {name: getattr(encoder, name) for name in ("interpolation", "mean", "std")}
+    job = {
+        "slides": [(str(slide.path), slide.mpp) for slide in slides],
+        "architecture": encoder.architecture,
+        "weights": str(weights),
+        "transform": transform | {"crop_pct": encoder.crop_share},
+        "loader": PEER_LOADER[DEVICE],
+        **{name: getattr(recipe, name) for name in ("tile_px", "mpp", "min_tissue")},
+    }
+    (folder / "peer.json").write_text(json.dumps(job))
+    command = [python, Path(__file__).parent / "peers/lazyslide_extract.py", folder]
+    start = time.perf_counter()
+    output = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
+    return time.perf_counter() - start, int(output.split()[-1])
+
+
 def random_weights(encoder, path):
     """In which every layer counts. As built, LayerScale would all but switch each block off."""
     from pcmil.features.networks import build_network
@@ -157,7 +187,8 @@ def prepare(folder, options):
 
 
 def compare(folder, options):
-    shared = ["--encoder", options.encoder, "--weights", prepare(folder, options)]
+    weights = prepare(folder, options)
+    shared = ["--encoder", options.encoder, "--weights", weights]
     if options.no_ray:
         ours = run_python(__file__, folder, "--step", "without_ray", *shared)
     else:
@@ -173,6 +204,11 @@ def compare(folder, options):
     show("plain", theirs, len(features))
     cosines = torch.cosine_similarity(features.float(), torch.tensor(np.load(folder / "plain.npy")))
     print(f"{theirs.seconds / ours.seconds:.2f}x; median cosine {cosines.median():.6f}")
+    if options.lazyslide:
+        seconds, tiles = lazyslide(options.lazyslide, folder, ENCODERS[options.encoder], weights)
+        show("LazySlide", Cost(seconds, 0, ""), tiles)
+        ratio = len(features) / ours.seconds / (tiles / seconds)
+        print(f"{ratio:.2f}x LazySlide's rate, on its {tiles:,} tiles")
 
 
 def show(name, cost, tiles):
@@ -192,8 +228,11 @@ if __name__ == "__main__":
     parser.add_argument("--weights", type=Path)
     parser.add_argument("--random-weights", action="store_true")
     parser.add_argument("--no-ray", action="store_true")
+    parser.add_argument("--lazyslide", metavar="PYTHON", help="an interpreter that has LazySlide")
     parser.add_argument("--step", help=argparse.SUPPRESS)
     options = parser.parse_args()
+    if options.lazyslide and options.encoder != "resnet18":
+        parser.error("--lazyslide is set up for resnet18 only")
     if options.step:
         step = {"plain": plain, "without_ray": without_ray}[options.step]
         step(options.cohort, options.encoder, options.weights)

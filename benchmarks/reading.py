@@ -36,7 +36,8 @@ from scanner_formats import YCBCR_2000, write_jpeg2000, write_ndpi, write_ome
 
 SIDE_PX = 12_288
 ROUNDS = 3
-ROUND_SECONDS = 0.7  # of OpenSlide's time, which sets how many tiles a row reads
+SAMPLE_TILES = 16
+ROUND_SECONDS = 0.6  # of OpenSlide's time, which sets how many tiles a row reads
 FIVE_X = 2.0
 
 jpeg = partial(write_slide, levels=(1, 4, 16), tile=240, compressionargs={"level": 80})
@@ -86,11 +87,10 @@ def plan(slide, mpp):
 
 
 def affordable(path, pitch, corners):
-    """As many whole chunks as OpenSlide reads in a round."""
-    sample = corners[:16]
+    """About as many tiles as OpenSlide reads in a round."""
+    sample = corners[:SAMPLE_TILES]
     seconds = plain_tiles.cpu_seconds(plain_tiles.openslide_reader(path, pitch), sample)
-    chunks = math.ceil(ROUND_SECONDS * len(sample) / seconds / plain_tiles.CHUNK_TILES)
-    return corners[: chunks * plain_tiles.CHUNK_TILES]
+    return corners[: SAMPLE_TILES * math.ceil(ROUND_SECONDS / seconds)]
 
 
 def cucim_seconds(python, job, way):
@@ -98,14 +98,13 @@ def cucim_seconds(python, job, way):
     return float(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout.split()[-1])
 
 
-def race(slide, mpp, corners, cucim, job):
+def race(slide, mpp, corners, cucim, folder):
     """The best seconds of each reader. cuCIM goes on in whichever way wins the first round."""
     image = open_slide(slide.path, slide.mpp)
     pitch = TILE_PX * mpp / image.mpp
     corners = affordable(slide.path, pitch, corners)
-    job.write_text(
-        json.dumps({"path": str(slide.path), "pitch": pitch, "corners": corners.tolist()})
-    )
+    job, paths = folder / "job.json", {"path": str(slide.path), "warm_up": str(folder / "warm.svs")}
+    job.write_text(json.dumps({**paths, "pitch": pitch, "corners": corners.tolist()}))
     ways = plain_tiles.CUCIM_WAYS if cucim and slide.path.suffix != ".ndpi" else ()
     seconds = {"pcmil": [], "OpenSlide": [], "cuCIM": []}
     for _ in range(ROUNDS):
@@ -121,7 +120,7 @@ def race(slide, mpp, corners, cucim, job):
 
 def row(name, slide, mpp, cucim, folder):
     plans = [plan(slide, mpp) for _ in range(2)]
-    tiles, best = race(slide, mpp, plans[0][0], cucim, folder / "job.json")
+    tiles, best = race(slide, mpp, plans[0][0], cucim, folder)
     absent = "no NDPI" if cucim else "not measured"
     rivals = [
         f"{tiles / seconds:,.0f} ({seconds / best['pcmil']:.2f}x)" if seconds else absent
@@ -145,9 +144,10 @@ def main(slides, cucim, folder):
     print(f"Tiles/s on one of {machine()}. In brackets, pcmil's rate over that one.\n")
     show(COLUMNS)
     show(["---"] * len(COLUMNS))
+    pixels = repeated_tissue(slides[0])
+    jpeg(folder / "warm.svs", np.full((plain_tiles.WARM_UP_PX,) * 2 + (3,), 200, np.uint8))
     for slide in slides:
         row(slide.path.name, slide, TILE_MPP, cucim, folder)
-    pixels = repeated_tissue(slides[0])
     for name, suffix, write, scan_mpp, read_mpps in MADE:
         path = write(folder / f"made{suffix}", pixels, scan_mpp)
         for mpp in read_mpps:

@@ -7,6 +7,7 @@ import json
 import os
 import sys
 import time
+from itertools import product
 from pathlib import Path
 
 import cv2
@@ -16,6 +17,8 @@ TILE_PX, CHUNK_TILES = 256, 64
 CUCIM_WAYS = ("cached", "batched", "blocks")
 CUCIM_CACHE_MB = 32  # holds every tile that is met again; a larger one is slower to fill
 BLOCK_TILES = 8
+WARM_UP_PX = 3584
+WARM_UP_CORNERS = list(product(range(0, WARM_UP_PX, TILE_PX), repeat=2))
 
 
 def level_and_side(downsamples, pitch):
@@ -93,5 +96,7 @@ if __name__ == "__main__":
     os.environ["CUCIM_CONFIG_PATH"] = str(config)
     cv2.setNumThreads(1)
     job = json.loads(job_path.read_text())
+    # A new process pays once for its cache's memory, and a long job would not notice.
+    cpu_seconds(cucim_reader(job["warm_up"], TILE_PX, way), np.array(WARM_UP_CORNERS))
     read = cucim_reader(job["path"], job["pitch"], way)
     print(cpu_seconds(read, np.array(job["corners"])))

@@ -1,5 +1,6 @@
-"""The fast path: each stored tile decoded once, and shrunk inside the decoder where that will do."""
+"""The fast path: each stored tile decoded once, and shrunk inside the decoder where it can be."""
 
+import math
 import weakref
 from pathlib import Path
 from typing import BinaryIO
@@ -9,11 +10,13 @@ import numpy as np
 
 from pcmil.errors import UnreadableAreaError
 from pcmil.slides.level import DOWNSAMPLE_TOLERANCE, Level
-from pcmil.slides.segments import SegmentedLevel
+from pcmil.slides.segments import CACHE_BYTES, SegmentedLevel
 from pcmil.slides.stored_tiles import StoredTiles
 
 SHRINKS = (8, 4, 2, 1)
 MAX_COLOUR_ERROR = 2  # of a channel's mean, of 255
+# Room for one column of a band of tiles. Filling more memory costs more time than it saves.
+MIN_CACHE_BYTES, MIN_CACHE_TILES = 16 << 20, 32
 
 
 def fast_level(
@@ -21,7 +24,10 @@ def fast_level(
 ) -> Level | None:
     """A faster reader of `plain`'s pixels, which `tiles` holds, or None if the two disagree."""
     file = path.open("rb", buffering=0)
-    shrink = _largest_shrink(file, tiles, plain, wanted)
+    try:
+        shrink = _largest_shrink(file, tiles, plain, wanted)
+    except UnreadableAreaError:
+        shrink = None
     if shrink is None:
         file.close()
         return None
@@ -36,7 +42,8 @@ def fast_level(
         return cv2.resize(pixels, tile_size, interpolation=cv2.INTER_AREA)
 
     size = (tiles.level_size[0] // shrink, tiles.level_size[1] // shrink)
-    level = SegmentedLevel(read, tile_size, size, plain.downsample * shrink, background)
+    room = min(max(MIN_CACHE_BYTES, MIN_CACHE_TILES * 3 * math.prod(tile_size)), CACHE_BYTES)
+    level = SegmentedLevel(read, tile_size, size, plain.downsample * shrink, background, room)
     weakref.finalize(level, file.close)
     return level
 
@@ -44,10 +51,7 @@ def fast_level(
 def _largest_shrink(file: BinaryIO, tiles: StoredTiles, plain: Level, wanted: float) -> int | None:
     """Tried on the busiest tile: some writers mislabel their colours, or store too few wavelets."""
     column, row = tiles.busiest()
-    try:
-        theirs = _plain_tile(tiles, plain, column, row)
-    except UnreadableAreaError:
-        return None
+    theirs = _plain_tile(tiles, plain, column, row)
     width, height = tiles.level_size
     theirs = theirs[: height - row * tiles.height, : width - column * tiles.width]
     for shrink in SHRINKS:

@@ -19,6 +19,7 @@ class SegmentedLevel:
         size: tuple[int, int],
         downsample: float,
         background: np.ndarray,
+        cache_bytes: int = CACHE_BYTES,
     ) -> None:
         """`decode(column, row)` gives a segment. Sizes are (width, height)."""
         self.downsample = downsample
@@ -27,7 +28,7 @@ class SegmentedLevel:
         self.striped = spans_level or segment_size[0] >= STRIPE_ASPECT * segment_size[1]
         row_bytes = segment_size[0] * background.nbytes
         budget = min(STRIP_CACHE_ROWS * row_bytes, STRIP_CACHE_BYTES) if spans_level else 0
-        capacity = max(budget, CACHE_BYTES) // (row_bytes * segment_size[1])
+        capacity = max(budget, cache_bytes) // (row_bytes * segment_size[1])
         self._decode = lru_cache(max(capacity, 2 if spans_level else 4))(decode)
 
     def read(

@@ -13,14 +13,17 @@ import simplejpeg
 import tifffile
 from PIL import Jpeg2KImagePlugin
 
+from pcmil.errors import UnreadableAreaError
+
 MAX_TILE_PX = 8192
-NDPI_STACK = 8  # restart intervals decoded at once, and the number of distinct restart markers
+NDPI_STACK = 4  # restart intervals decoded at once
 
 _START_OF_IMAGE, _END_OF_IMAGE = b"\xff\xd8", b"\xff\xd9"
 # Aperio stores RGB without saying so in the stream. This Adobe marker tells the decoder.
 _CHANNELS_ARE_RGB = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00\x00"
 _JPEG_2000_YCBCR = 33003
 _JPEG_2000 = (_JPEG_2000_YCBCR, 33005, 34712)
+_CODESTREAM = b"\xff\x4f\xff\x51"
 _CHROMA_STEPS = slice(46, 48)  # of a bare codestream: its second channel's, across and down
 
 
@@ -32,6 +35,7 @@ class StoredTiles(ABC):
         self.width, self.height = page.tilewidth, page.tilelength
         self._across = math.ceil(page.imagewidth / self.width)
         self._offsets, self._lengths = page.dataoffsets, page.databytecounts
+        self._max_length = 16 * self.width * self.height + (1 << 20)  # noise, and a long header
 
     def busiest(self) -> tuple[int, int]:
         """The (column, row) that takes the most bytes."""
@@ -39,7 +43,10 @@ class StoredTiles(ABC):
         return column, row
 
     def decode(self, file: BinaryIO, column: int, row: int, shrink: int) -> np.ndarray | None:
-        """RGB pixels, or None for a tile that is absent, unusual or damaged."""
+        """RGB pixels, or None for a tile that may be absent, unusual or damaged.
+
+        Raises UnreadableAreaError for damage that the plain reader would miss.
+        """
         try:
             pixels = self._pixels(self._stream(file, column, row), shrink)
         except (ValueError, IndexError, OSError, SyntaxError, RuntimeError, struct.error):
@@ -50,8 +57,9 @@ class StoredTiles(ABC):
     def _stream(self, file: BinaryIO, column: int, row: int) -> bytes:
         index = row * self._across + column
         file.seek(self._offsets[index])
-        # Noise can take more bytes than its pixels. Only a damaged length takes far more.
-        return file.read(min(self._lengths[index], 16 * self.width * self.height + (1 << 16)))
+        if not 0 < self._lengths[index] <= self._max_length:
+            raise ValueError("the tile is absent, or its length is damaged")
+        return file.read(self._lengths[index])
 
     @abstractmethod
     def _pixels(self, stream: bytes, shrink: int) -> np.ndarray: ...
@@ -114,8 +122,9 @@ class Jpeg2000Tiles(StoredTiles):
         self._is_ycbcr = page.compression == _JPEG_2000_YCBCR
 
     def _pixels(self, stream: bytes, shrink: int) -> np.ndarray:
-        if not stream.endswith(_END_OF_IMAGE):
-            raise ValueError("the tile is cut short")
+        # OpenJPEG makes pixels of a tile whose end was never written, so OpenSlide is no judge.
+        if stream.startswith(_CODESTREAM) and not stream.rstrip(b"\0").endswith(_END_OF_IMAGE):
+            raise UnreadableAreaError("a JPEG 2000 tile is cut short")
         # imagecodecs is the faster at full size, but only Pillow can skip the finest wavelets.
         pixels = imagecodecs.jpeg2k_decode(stream) if shrink == 1 else _low_pass(stream, shrink)
         # Both decoders convert to RGB only where the chroma is subsampled.
@@ -140,7 +149,7 @@ def stored_tiles(page: tifffile.TiffPage) -> StoredTiles | None:
 
 
 def _restart_marker(number: int) -> bytes:
-    return bytes([0xFF, 0xD0 + number % NDPI_STACK])
+    return bytes([0xFF, 0xD0 + number % 8])
 
 
 def _low_pass(stream: bytes, shrink: int) -> np.ndarray:
@@ -148,7 +157,14 @@ def _low_pass(stream: bytes, shrink: int) -> np.ndarray:
         picture.reduce = shrink.bit_length() - 1
         picture.load()
         pixels = np.asarray(picture)
-    # A wavelet's sample lies on the first of the pixels that it stands for. Move it to their middle.
-    step = (shrink - 1) / (2 * shrink)
-    weights = np.array([0, 1 - step, step], np.float32)
-    return cv2.sepFilter2D(pixels, -1, weights, weights, borderType=cv2.BORDER_REPLICATE)
+    # A wavelet's sample lies on the first of the pixels that it stands for, not in their middle.
+    weights = _cubic_weights((shrink - 1) / (2 * shrink))
+    return cv2.sepFilter2D(
+        pixels, -1, weights, weights, anchor=(1, 1), borderType=cv2.BORDER_REPLICATE
+    )
+
+
+def _cubic_weights(step: float) -> np.ndarray:
+    """Catmull-Rom's, for four samples and a point that is `step` past the second."""
+    by_power = np.array([[0, 2, 0, 0], [-1, 0, 1, 0], [2, -5, 4, -1], [-1, 3, -3, 1]]) / 2
+    return step ** np.arange(4) @ by_power
