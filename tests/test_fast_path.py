@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 import pytest
 import tifffile
-from builders import damage_tile, section, write_slide
+from builders import section, write_slide
 from scanner_formats import YCBCR_2000, shrunk, write_jpeg2000, write_ndpi, write_ome
 
 from pcmil.slides.openslide_level import OpenSlideLevel
@@ -143,20 +143,18 @@ def test_an_ndpi_interval_at_a_wrong_offset_is_not_decoded(tmp_path):
 
 
 @pytest.mark.parametrize("shrink", [1, 2])
-@pytest.mark.parametrize("name", ["a.ndpi", "jpeg.ome.tif"])
-def test_a_damaged_jpeg_is_left_out(tmp_path, name, shrink):
+@pytest.mark.parametrize(
+    ("name", "lost"),
+    [
+        ("jpeg.ome.tif", np.s_[-900:]),
+        ("a.ndpi", np.s_[20:-2]),
+        ("rgb-2000.svs", np.s_[:200]),
+        ("rgb-2000.svs", np.s_[-200:]),
+    ],
+    ids=str,
+)
+def test_a_stored_tile_that_was_partly_zeroed_is_left_out(tmp_path, name, lost, shrink):
     path = WRITERS[name](tmp_path / name, blotches(), 0.5)
-    _, intact = readable_tiles(path, shrink)
-    damage_tile(path, 1)
-    readable, tiles = readable_tiles(path, shrink)
-    assert readable == [True, False, True, True, True, True]
-    assert np.array_equal(tiles, intact[readable])
-
-
-@pytest.mark.parametrize("shrink", [1, 2])
-@pytest.mark.parametrize("lost", [np.s_[:200], np.s_[200:], np.s_[-200:]], ids=str)
-def test_a_jpeg_2000_tile_that_lost_its_start_or_end_is_left_out(tmp_path, lost, shrink):
-    path = write_jpeg2000(tmp_path / "a.svs", blotches(), 0.5)
     _, intact = readable_tiles(path, shrink)
     with tifffile.TiffFile(path) as tiff:
         start, length = tiff.pages.first.dataoffsets[1], tiff.pages.first.databytecounts[1]

@@ -14,6 +14,7 @@ import tifffile
 from PIL import Jpeg2KImagePlugin
 
 from pcmil.errors import UnreadableAreaError
+from pcmil.slides.tiff_pages import is_jpeg_damage
 
 MAX_TILE_PX = 8192
 NDPI_STACK = 4  # restart intervals decoded at once
@@ -114,6 +115,15 @@ class NdpiTiles(_AnyJpegTiles):
                 raise ValueError("the interval does not end where the file says")
             parts += [interval[:-2], _restart_marker(number)]
         return b"".join([*parts[:-1], _END_OF_IMAGE])
+
+    def _pixels(self, stream: bytes, shrink: int) -> np.ndarray:
+        try:
+            return super()._pixels(stream, shrink)
+        except ValueError as error:
+            # OpenSlide stops at an interval's last pixel, so it misses the bytes left over.
+            if is_jpeg_damage(error):
+                raise UnreadableAreaError(str(error)) from error
+            raise
 
 
 class Jpeg2000Tiles(StoredTiles):

@@ -31,12 +31,17 @@ def require_decodable_size(path: Path, size: int) -> None:
         )
 
 
+def is_jpeg_damage(error: ValueError) -> bool:
+    """Whether simplejpeg found damage, rather than a kind of JPEG that it does not read."""
+    return any(sign in str(error) for sign in ("Corrupt", "Premature"))
+
+
 def require_intact_jpeg(stream: bytes) -> None:
     """The general decoders paint a damaged part grey and report success."""
     try:
         simplejpeg.decode_jpeg(stream, "GRAY", min_height=1, min_width=1, strict=True)
     except ValueError as error:
-        if any(sign in str(error) for sign in ("Corrupt", "Premature")):
+        if is_jpeg_damage(error):
             raise
 
 
