@@ -111,7 +111,8 @@ def _stored_levels(path: Path) -> dict[tuple[int, int], StoredTiles | None]:
                 size = (page.imagewidth, page.imagelength)
                 # Of two pages of one size, only OpenSlide knows which it shows.
                 levels[size] = None if size in levels else stored_tiles(page)
-    return levels
+        return levels
+    return {}
 
 
 def _with_openslide(path: Path, mpp: float | None, fast: bool) -> SlideImage:

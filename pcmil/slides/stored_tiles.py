@@ -11,7 +11,7 @@ import imagecodecs
 import numpy as np
 import simplejpeg
 import tifffile
-from PIL import Jpeg2KImagePlugin
+from PIL.Jpeg2KImagePlugin import Jpeg2KImageFile
 
 from pcmil.errors import UnreadableAreaError
 from pcmil.slides.tiff_pages import is_jpeg_damage
@@ -50,7 +50,9 @@ class StoredTiles(ABC):
         """
         try:
             pixels = self._pixels(self._stream(file, column, row), shrink)
-        except (ValueError, IndexError, OSError, SyntaxError, RuntimeError, struct.error):
+        except UnreadableAreaError:
+            raise
+        except Exception:  # each codec has errors of its own
             return None
         shape = (self.height // shrink, self.width // shrink, 3)
         return pixels if pixels.shape == shape and pixels.dtype == np.uint8 else None
@@ -135,10 +137,14 @@ class Jpeg2000Tiles(StoredTiles):
         # OpenJPEG makes pixels of a tile whose end was never written, so OpenSlide is no judge.
         if stream.startswith(_CODESTREAM) and not stream.rstrip(b"\0").endswith(_END_OF_IMAGE):
             raise UnreadableAreaError("a JPEG 2000 tile is cut short")
-        # imagecodecs is the faster at full size, but only Pillow can skip the finest wavelets.
-        pixels = imagecodecs.jpeg2k_decode(stream) if shrink == 1 else _low_pass(stream, shrink)
+        with Jpeg2KImageFile(io.BytesIO(stream)) as picture:
+            # Before decoding, since a damaged header can ask for any amount of memory.
+            if picture.size != (self.width, self.height) or picture.mode != "RGB":
+                raise ValueError("the tile is not what the TIFF declares")
+            # imagecodecs is the faster at full size, but only Pillow can skip the finest wavelets.
+            pixels = _low_pass(picture, shrink) if shrink > 1 else imagecodecs.jpeg2k_decode(stream)
         # Both decoders convert to RGB only where the chroma is subsampled.
-        if self._is_ycbcr and stream[_CHROMA_STEPS] == b"\x01\x01" and pixels.shape[2:] == (3,):
+        if self._is_ycbcr and stream[_CHROMA_STEPS] == b"\x01\x01":
             return cv2.cvtColor(np.take(pixels, [0, 2, 1], axis=2), cv2.COLOR_YCrCb2RGB)
         return pixels
 
@@ -162,11 +168,10 @@ def _restart_marker(number: int) -> bytes:
     return bytes([0xFF, 0xD0 + number % 8])
 
 
-def _low_pass(stream: bytes, shrink: int) -> np.ndarray:
-    with Jpeg2KImagePlugin.Jpeg2KImageFile(io.BytesIO(stream)) as picture:
-        picture.reduce = shrink.bit_length() - 1
-        picture.load()
-        pixels = np.asarray(picture)
+def _low_pass(picture: Jpeg2KImageFile, shrink: int) -> np.ndarray:
+    picture.reduce = shrink.bit_length() - 1
+    picture.load()
+    pixels = np.asarray(picture)
     # A wavelet's sample lies on the first of the pixels that it stands for, not in their middle.
     weights = _cubic_weights((shrink - 1) / (2 * shrink))
     return cv2.sepFilter2D(
