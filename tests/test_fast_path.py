@@ -167,18 +167,15 @@ def test_a_stored_tile_that_was_partly_zeroed_is_left_out(tmp_path, name, lost, 
     assert np.array_equal(tiles, intact[readable])
 
 
-def test_a_jpeg_2000_tile_that_claims_another_size_is_not_decoded(tmp_path):
+def test_a_jpeg_2000_tile_that_claims_another_size_is_not_decoded(tmp_path, monkeypatch):
     path = write_jpeg2000(tmp_path / "a.svs", blotches(256, 256), 0.5, levels=(1,))
-    sizes = [struct.pack(">4I", side, side, 0, 0) * 2 for side in (256, 2048)]
+    sizes = [struct.pack(">4I", side, side, 0, 0) * 2 for side in (256, 60_000)]
     path.write_bytes(path.read_bytes().replace(*sizes))
+    decoded = []
+    monkeypatch.setattr("imagecodecs.jpeg2k_decode", decoded.append)
     with tifffile.TiffFile(path) as tiff, path.open("rb") as file:
-        tiles = stored_tiles(tiff.pages.first)
-        tracemalloc.start()
-        pixels = tiles.decode(file, 0, 0, 1)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert pixels is None
-    assert peak < 2048**2
+        assert stored_tiles(tiff.pages.first).decode(file, 0, 0, 1) is None
+    assert not decoded
 
 
 def test_jpeg_2000_with_too_few_wavelets_is_decoded_larger(tmp_path):
