@@ -15,7 +15,7 @@ from scipy.stats import norm
 
 import pcmil
 from pcmil.errors import CohortError, SettingsError, StoreError
-from pcmil.evaluation.band import Scouted, fit_band
+from pcmil.evaluation.band import Band, Scouted, fit_band
 from pcmil.features.store import Store
 from pcmil.workflows.distillation_folder import DistillationFolder
 
@@ -219,6 +219,21 @@ def test_the_band_keeps_a_cancer_slide_whose_only_sign_is_faint():
     plain = [Scouted(np.arange(30.0), np.ones(30, bool), True, True)] * 9
     faint = Scouted(np.array([-90.0, -99]), np.array([True, False]), True, True)
     assert fit_band([*plain, faint, *scouted([], [5] * 20)], 0.9, 0).low == -90
+
+
+@pytest.mark.parametrize(
+    ("logits", "tiles", "zoomed"),
+    [
+        ([-2, -1, 1, 2], [256] * 4, [1, 2]),
+        ([-3, -2, -5], [256, 256, 3], []),
+        ([-3, 2, 5], [256, 256, 3], [2]),
+        ([-3, -2, 5], [256, 256, 3], [1, 2]),
+        ([5], [3], [0]),
+    ],
+)
+def test_a_sliver_is_neither_called_unseen_nor_left_to_decide_a_slide(logits, tiles, zoomed):
+    doubted = Band(low=-1, high=1).doubts(np.array(logits, float), np.array(tiles))
+    assert np.flatnonzero(doubted).tolist() == zoomed
 
 
 @pytest.fixture(scope="module")

@@ -10,18 +10,29 @@ from pcmil.errors import CohortError
 from pcmil.settings import Settings
 
 NO_LIMIT = 1e9
+SLIVER_TILES = 26  # the least that the paper labels a region by
 
 
 class Band(Settings):
     low: float
     high: float
 
-    def holds(self, logits: np.ndarray) -> np.ndarray:
-        return (self.low <= logits) & (logits <= self.high)
+    def doubts(self, logits: np.ndarray, tiles: np.ndarray) -> np.ndarray:
+        """Of a slide's regions, given how many 20x tiles each holds.
+
+        A sliver at the tissue's edge is mostly glass at 5x, so it is never called unseen.
+        """
+        is_sliver = tiles < SLIVER_TILES
+        is_cancer = (logits > self.high) & ~is_sliver
+        doubted = (logits >= self.low) & ~is_cancer
+        if 0 < tiles[doubted].sum() < SLIVER_TILES and not (is_cancer.any() or is_sliver.all()):
+            # They would decide the slide alone, and are too few for the 20x model to judge one by.
+            doubted[np.where(is_sliver, -np.inf, logits).argmax()] = True
+        return doubted
 
 
 class Scouted(NamedTuple):
-    """One validation slide, with an entry of each array for each of its regions."""
+    """One validation slide, with an entry of each array for each region but slivers."""
 
     logits: np.ndarray  # at 5x
     called: np.ndarray  # cancer, at 20x
@@ -41,28 +52,30 @@ def fit_band(slides: Sequence[Scouted], sensitivity: float, threshold: float) ->
             "The band needs validation regions that the 20x model calls cancer, on cancer slides, "
             "and others that it does not. Add validation slides, or train on regions too."
         )
-    benign = [each.logits.max() for each in slides if not (each.is_called or each.has_cancer)]
-    lows = [
-        _floor(np.concatenate(found), sensitivity),
-        _floor([f.max() for f in found], sensitivity),
-    ]
-    highs = [-_floor(np.negative(each), sensitivity) for each in (np.concatenate(cleared), benign)]
+    benign = [each.logits for each in slides if not (each.is_called or each.has_cancer)]
+    tops = [own.max() for own in found], [-own.max() for own in benign if len(own)]
+    lows = _floor(np.concatenate(found), sensitivity), _safe_floor(tops[0], sensitivity)
+    highs = -_floor(-np.concatenate(cleared), sensitivity), -_safe_floor(tops[1], sensitivity)
     # Where the two kinds do not overlap, the gap between them is what is not known.
     edges = min(lows), max(highs), threshold
     return Band(low=min(edges), high=max(edges))
 
 
-def _floor(values: Sequence[float] | np.ndarray, share: float) -> float:
-    """A value that a new one reaches with that chance.
+def _rank(count: int, share: float) -> int:
+    return math.floor((count + 1) * (1 - share) + 1e-9)
 
-    Too few values have no such rank, and then get Student's bound, or their least if that is lower.
-    """
+
+def _floor(values: Sequence[float] | np.ndarray, share: float) -> float:
+    """A value that a new one reaches with that chance; the least, if there are too few for that."""
+    return float(np.sort(values)[max(_rank(len(values), share), 1) - 1])
+
+
+def _safe_floor(values: Sequence[float], share: float) -> float:
+    """A lost slide matters most, and slides are few. So too few get Student's bound as well."""
     from scipy.stats import t
 
-    count = len(values)
-    if rank := math.floor((count + 1) * (1 - share) + 1e-9):
-        return float(np.sort(values)[rank - 1])
-    if count < 2:
+    if (count := len(values)) < 2:
         return -NO_LIMIT
     reach = t.ppf(share, count - 1) * np.std(values, ddof=1) * math.sqrt(1 + 1 / count)
-    return float(min(np.min(values), np.mean(values) - reach))
+    bound = NO_LIMIT if _rank(count, share) else float(np.mean(values) - reach)
+    return min(_floor(values, share), bound)

@@ -63,7 +63,10 @@ class Cascade:
         seen = coarse.info.lattice.cells(coarse.corners)
         is_unseen = find_cells(seen, lattice.cells(tiles.corners) // ZOOM) < 0
         cells = [lattice.regions(tiles.corners[is_unseen], ZOOMED_CONTEXT)]
-        cells += [regions.cells[self.band.holds(regions.values["logit"])]] if regions else []
+        if regions:
+            owners = find_cells(regions.cells, lattice.regions(tiles.corners, ZOOMED_CONTEXT))
+            sizes = np.bincount(owners + 1, minlength=len(regions.cells) + 1)[1:]
+            cells.append(regions.cells[self.band.doubts(regions.values["logit"], sizes)])
         return np.unique(np.concatenate(cells), axis=0)
 
 

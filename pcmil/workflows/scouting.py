@@ -9,7 +9,7 @@ import pandas as pd
 
 from pcmil.cohort.entry import Slide
 from pcmil.errors import SettingsError, StoreError
-from pcmil.evaluation.band import Band, Scouted, fit_band
+from pcmil.evaluation.band import SLIVER_TILES, Band, Scouted, fit_band
 from pcmil.features.shard import ShardInfo
 from pcmil.features.store import Store
 from pcmil.grid import COARSE_MPP, TILE_MPP, ZOOMED_CONTEXT, find_cells
@@ -111,7 +111,8 @@ def fit_scout(
         full = cascade.fine.predict(stores[1].read(name))
         near, decisions[name] = full.regions[ZOOMED_CONTEXT], full.values["decision"]
         rows = find_cells(near.cells, far.cells)
-        logits, called = far.values["logit"][rows >= 0], near.values["called"][rows[rows >= 0]]
+        is_kept = (rows >= 0) & (near.tiles[rows] >= SLIVER_TILES)
+        logits, called = far.values["logit"][is_kept], near.values["called"][rows[is_kept]]
         scouted.append(Scouted(logits, called, has_cancer, decisions[name] == "cancer"))
     threshold = cascade.scout.models[0].calibration_of(ZOOMED_CONTEXT).threshold
     cascade = replace(cascade, band=fit_band(scouted, sensitivity, threshold))
