@@ -1,10 +1,8 @@
-"""How near `pcmil extract` comes to what a CPU allows, Ray's start included.
+"""A ViT through `pcmil extract`, Ray included, against the CPU's rate on large matrices.
 
-python benchmarks/limits.py vit [--encoder kaiko-vitb16] [--tiles 1280]
-python benchmarks/limits.py biopsies [--slides 1000] [--large-tiles 8192]
+python benchmarks/vit.py [--encoder kaiko-vitb16] [--tiles 1280]
 
-`vit` sets a ViT's arithmetic against the machine's rate on large matrices, with random weights.
-`biopsies` sets many slides of 24 tiles against a few of 1,024, with ResNet-18.
+The weights are random. The arithmetic is that of the network as its library runs it.
 """
 
 import argparse
@@ -42,7 +40,7 @@ def matrix_rate(side=3072):
     return 2 * side**3 / min(times)
 
 
-def vit(options, folder):
+def main(options, folder):
     encoder = ENCODERS[options.encoder]
     with torch.device("meta"), FlopCounterMode(display=False) as counter:
         build_network(encoder)(torch.zeros(1, 3, encoder.input_px, encoder.input_px))
@@ -61,22 +59,10 @@ def vit(options, folder):
     )
 
 
-def biopsies(options, folder):
-    shapes = {"large": (options.large_tiles // 1024, 32, 32), "small": (options.slides, 8, 3)}
-    print("\n| Slides | Tiles | Seconds | Tiles/s |\n|---|---|---|---|")
-    for name, shape in shapes.items():
-        tiles, seconds = extract(write_cohort(folder / name, *shape), "--encoder", "resnet18")
-        print(f"| {shape[0]:,} | {tiles:,} | {seconds:.0f} | {tiles / seconds:.1f} |", flush=True)
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["vit", "biopsies"])
     parser.add_argument("--encoder", default="kaiko-vitb16", choices=ENCODERS)
     parser.add_argument("--tiles", type=int, default=1280)
-    parser.add_argument("--slides", type=int, default=1000)
-    parser.add_argument("--large-tiles", type=int, default=8192)
-    arguments = parser.parse_args()
     print(machine())
     with tempfile.TemporaryDirectory() as temporary:
-        {"vit": vit, "biopsies": biopsies}[arguments.part](arguments, Path(temporary))
+        main(parser.parse_args(), Path(temporary))
