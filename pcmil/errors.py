@@ -38,6 +38,21 @@ class StorageError(PcmilError):
     """A server or a disk cannot be used. It says nothing of the files there, which may be fine."""
 
 
+class DiskFullError(StorageError, OSError):
+    """It ends a command, since all the work that is left would fail in the same way."""
+
+    _MARK = " is full, so "
+
+    @classmethod
+    def of(cls, folder: object, path: object, remedy: str) -> "DiskFullError":
+        return cls(f"The disk of {folder}{cls._MARK}{path} was not written. {remedy}")
+
+    @classmethod
+    def is_told_by(cls, reason: str) -> bool:
+        """Workers report their failures as text."""
+        return cls._MARK in reason
+
+
 class IncompleteError(PcmilError):
     """Some slides or trials failed. Those that finished are saved."""
 

@@ -1,4 +1,7 @@
 import os
+import subprocess
+import sys
+from pathlib import Path
 from urllib.parse import unquote
 
 import pytest
@@ -6,7 +9,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pcmil.errors import PcmilError, StoreError
-from pcmil.storage import exclusive, file_name, local_path, read_versioned, remembered, writing
+from pcmil.storage import (
+    exclusive,
+    file_name,
+    local_path,
+    owned_folder,
+    read_versioned,
+    remembered,
+    writing,
+)
 
 
 @given(st.text(min_size=1))
@@ -28,6 +39,20 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
 def test_a_second_writer_is_refused(tmp_path):
     with exclusive(tmp_path), pytest.raises(StoreError, match="Another pcmil"), exclusive(tmp_path):
         pass
+
+
+def test_a_temporary_folder_is_cleared_only_once_its_owner_is_dead(tmp_path):
+    code = "from pcmil.storage import *\nwith owned_folder('.') as f: print(f, flush=True); input()"
+    (users := tmp_path / "pcmil-demo").mkdir()
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", code], text=True, **pipes) as owner:
+        theirs = Path(owner.stdout.readline().strip())
+        with owned_folder(".") as first, owned_folder("."):
+            assert theirs.is_dir() and first.is_dir()
+        owner.kill()
+    with owned_folder("."):
+        assert not theirs.exists()
+    assert list(tmp_path.iterdir()) == [users]
 
 
 def test_an_answer_is_remembered_until_the_file_changes(tmp_path):

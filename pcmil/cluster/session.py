@@ -6,13 +6,13 @@ with usage statistics off. Embedded Ray does neither. Import Ray only inside a s
 
 import logging
 import os
-import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
 from pcmil.errors import PcmilError
+from pcmil.storage import owned_folder
 
 # Ray's sockets add about 70 bytes to their folder, and the system allows 107.
 MAX_TEMP_PATH_BYTES = 20
@@ -23,6 +23,7 @@ _ALWAYS = {
     "RAY_DATA_DISABLE_PROGRESS_BARS": "1",
     "RAY_AIR_NEW_OUTPUT": "0",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",  # or Tune would swallow Ctrl-C
+    "TUNE_GLOBAL_CHECKPOINT_S": "1000000000",  # each lists every trial so far, and none is read
 }
 _EMBEDDED = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # gives loopback on Linux too
@@ -94,8 +95,7 @@ def _start_embedded(stack: ExitStack, gpus: int | None) -> None:
     from ray._private import node, ray_constants
 
     is_short = len(os.fsencode(tempfile.gettempdir())) <= MAX_TEMP_PATH_BYTES
-    folder = tempfile.mkdtemp(prefix="pcmil", dir=None if is_short else "/tmp")
-    stack.callback(shutil.rmtree, folder, ignore_errors=True)
+    folder = stack.enter_context(owned_folder(None if is_short else "/tmp"))
     # Read when Ray is imported, which the caller may have done before we set the environment.
     stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
     stack.enter_context(patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False))
@@ -107,7 +107,7 @@ def _start_embedded(stack: ExitStack, gpus: int | None) -> None:
             include_dashboard=False,
             logging_level=logging.ERROR,
             log_to_driver=False,
-            _temp_dir=folder,
+            _temp_dir=str(folder),
         )
 
 

@@ -5,7 +5,8 @@ command again fills in what is missing.
 """
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,7 @@ from pcmil.workflows.run_folder import (
 )
 
 MAX_NOTE_CHARACTERS = 8000
+RUNS_A_PAGE = 100  # each comes with all its metrics
 
 
 class Mirror:
@@ -50,6 +52,15 @@ class Mirror:
         if is_wanted and (record := self._folder.finished(trial)):
             with self._attempt():
                 self._log_trial(trial, record)
+
+    @contextmanager
+    def in_background(self) -> Iterator[Callable[[RunRecord, Trial], object]]:
+        """Yield a `log_trial` that keeps no worker waiting. `log_results` does what it has not."""
+        thread = ThreadPoolExecutor(1)
+        try:
+            yield lambda run, trial: thread.submit(self.log_trial, run, trial)
+        finally:
+            thread.shutdown(cancel_futures=True)
 
     def log_results(self, results: Results, report: ReportRecord) -> None:
         for trial in results.records:
@@ -84,15 +95,17 @@ class Mirror:
             self._experiment = self._find_experiment(None)
         # Other data in the same folder is another run, whose trials are not to be compared.
         key = fingerprint(str(self._folder.path), self._run.data)
-        parents = self._search(f"tags.`pcmil.run` = '{key}'")
+        parent = next(self._search(f"tags.`pcmil.run` = '{key}'"), None)
         tags = {"pcmil.run": key, "pcmil.folder": str(self._folder.path)}
-        self._parent = parents[0].info.run_id if parents else self._create(self._run.title, tags)
-        self._logged = set()
+        self._parent = parent.info.run_id if parent else self._create(self._run.title, tags)
+        self._logged, cut_short = set(), []
         for child in self._search(f"tags.`mlflow.parentRunId` = '{self._parent}'"):
             if child.info.status == "FINISHED":
                 self._logged.add(child.data.tags.get("pcmil.trial"))
             elif "pcmil.trial" in child.data.tags:  # we were killed while logging it
-                self._client.delete_run(child.info.run_id)
+                cut_short.append(child.info.run_id)
+        for run in cut_short:  # only now, or the later pages would shift
+            self._client.delete_run(run)
 
     def _find_experiment(self, artifacts: str | None) -> str:
         name = experiment_name()
@@ -102,13 +115,15 @@ class Mirror:
         tags = {"mlflow.experimentKind": "custom_model_development"}
         return self._client.create_experiment(name, artifacts, tags)
 
-    def _search(self, condition: str) -> list[Any]:
-        runs, token = [], None
+    def _search(self, condition: str) -> Iterator[Any]:
+        token = None
         while True:
-            page = self._client.search_runs([self._experiment], condition, page_token=token)
-            runs += page
+            page = self._client.search_runs(
+                [self._experiment], condition, max_results=RUNS_A_PAGE, page_token=token
+            )
+            yield from page
             if not (token := page.token):
-                return runs
+                return
 
     def _create(self, name: str, tags: Mapping[str, str]) -> str:
         return self._client.create_run(self._experiment, tags=dict(tags), run_name=name).info.run_id

@@ -1,14 +1,14 @@
 """Run the trials that a run folder lacks, then write and mirror its results."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 
 from pcmil.cluster.node_banks import NodeBanks
 from pcmil.cluster.session import local_device, ray_session
 from pcmil.cluster.tracking import Mirror
 from pcmil.cohort.cohort import Cohort
-from pcmil.errors import IncompleteError
+from pcmil.errors import DiskFullError, IncompleteError
 from pcmil.reports.console import complain, progress, say, warn
 from pcmil.storage import exclusive, remove_tree
 from pcmil.workflows.bag_counts import count_bags, describe_counts
@@ -49,6 +49,7 @@ def complete_run(
         finally:
             remove_tree(folder.scratch)
         trials = run.record.trials
+        folder.forget_interruptions(set(trials) - run.failed)
         if others := len({path.name for path in folder.trials.glob("*")} - {t.id for t in trials}):
             warn(f"{folder.trials} keeps {others} other trials, which these results leave out.")
         if run.failed.issuperset(run.record.compared):
@@ -72,8 +73,10 @@ def in_this_process(
     banks = build_banks(experiment, stores)
     for job in jobs:
         with progress("Training", job.trial.settings.epochs, "epochs") as advance:
-            for _ in run_trial(experiment, banks, job, local_device()):
-                advance(1)
+            done = 0
+            for epoch in run_trial(experiment, banks, job, local_device()):
+                advance(epoch.number - done)
+                done = epoch.number
         on_end(job.trial, "")
 
 
@@ -138,7 +141,12 @@ class _Run:
         at_once: int | None = None,
         on_end: Callable[[Trial], None] | None = None,
     ) -> None:
+        interrupted = set(self._folder.interrupted.glob("*"))
+        disk_full: list[str] = []
+
         def started(job: Job) -> Job:
+            if self._folder.resume_path(job.trial) in interrupted:
+                say(f"{self.record.label(job.trial)} was interrupted, and has a saved epoch.")
             remove_tree(self._folder.trials / job.trial.id)
             self.failed.add(job.trial)  # until it is known to have been saved
             return job
@@ -146,17 +154,24 @@ class _Run:
         def ended(trial: Trial, failure: str) -> None:
             if self._folder.finished(trial):
                 self.failed.discard(trial)
+            elif DiskFullError.is_told_by(failure):
+                disk_full.append(failure)
             else:
                 complain(f"{self.record.label(trial)} failed: {failure}")
             if on_end:
                 on_end(trial)
-            if self.mirror:
-                self.mirror.log_trial(self.record, trial)
+            if log:
+                log(self.record, trial)
             advance(1)
 
         # The progress of a single trial is its epochs.
-        with progress(title, 0 if self._runner is in_this_process else count, "trials") as advance:
+        with (
+            progress(title, 0 if self._runner is in_this_process else count, "trials") as advance,
+            self.mirror.in_background() if self.mirror else nullcontext() as log,
+        ):
             self._runner(self.experiment, self._stores, map(started, jobs), at_once, ended)
+        if disk_full:
+            raise DiskFullError(disk_full[0])
 
 
 def _search(run: _Run, plan: Plan) -> None:

@@ -12,13 +12,15 @@ from pcmil.cluster.capacity import nodes, require
 from pcmil.cluster.node_banks import NodeBanks
 from pcmil.cluster.parcels import Parcel
 from pcmil.cluster.session import worker_device
-from pcmil.errors import reason_for
+from pcmil.cluster.visibility import on_cluster
+from pcmil.errors import DiskFullError, reason_for
+from pcmil.storage import owned_folder
 from pcmil.workflows.experiment import Experiment
 from pcmil.workflows.run_folder import Trial
 from pcmil.workflows.trial import Job, run_trial
 
 RETRIES_AFTER_A_LOST_WORKER = 2
-MOST_AT_ONCE = 200
+WAITING = {"local": 4, "cluster": 200}
 
 
 def run_trials(
@@ -38,25 +40,43 @@ def run_trials(
     require("A trial", cpus=1, gpus=gpus)
     slots = sum(min(node.cpus, int(node.gpus / gpus)) if gpus else node.cpus for node in nodes())
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
-    tune.Tuner(
-        tune.with_resources(
-            tune.with_parameters(_train, experiment=experiment, banks=banks),
-            {"cpu": 1, "gpu": gpus},
-        ),
-        tune_config=tune.TuneConfig(
-            search_alg=_Jobs(experiment, jobs, on_end),
-            num_samples=-1,
-            max_concurrent_trials=max(min(at_once, slots), 1) if at_once else MOST_AT_ONCE,
-            reuse_actors=True,
-            trial_dirname_creator=lambda trial: trial.trial_id,
-        ),
-        run_config=tune.RunConfig(
-            name="tune",
-            storage_path=str(experiment.folder.scratch),
-            verbose=0,
-            failure_config=tune.FailureConfig(max_failures=RETRIES_AFTER_A_LOST_WORKER),
-        ),
-    ).fit()
+    # Trials that wait are ready for a freed actor, or for a node that nobody foresaw.
+    most = (
+        min(at_once, slots) if at_once else slots + WAITING["cluster" if on_cluster() else "local"]
+    )
+    with owned_folder() as unread:
+        tune.Tuner(
+            tune.with_resources(
+                tune.with_parameters(_train, experiment=experiment, banks=banks),
+                {"cpu": 1, "gpu": gpus},
+            ),
+            tune_config=tune.TuneConfig(
+                search_alg=_Jobs(experiment, jobs, on_end),
+                num_samples=-1,
+                max_concurrent_trials=max(most, 1),
+                reuse_actors=True,
+                trial_dirname_creator=lambda trial: trial.trial_id,
+            ),
+            run_config=tune.RunConfig(
+                name="tune",
+                storage_path=str(unread),
+                verbose=0,
+                stop=_OnAFullDisk(),
+                failure_config=tune.FailureConfig(max_failures=RETRIES_AFTER_A_LOST_WORKER),
+            ),
+        ).fit()
+
+
+class _OnAFullDisk(tune.Stopper):
+    _is_full = False
+
+    def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
+        is_full = DiskFullError.is_told_by(result.get("failure", ""))
+        self._is_full |= is_full
+        return is_full
+
+    def stop_all(self) -> bool:
+        return self._is_full
 
 
 class _Jobs(tune.search.Searcher):

@@ -1,5 +1,6 @@
 """Features that stay on a GPU, and arithmetic there that agrees with a CPU's."""
 
+import gc
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -34,6 +35,18 @@ def features_on(device: str, bank: FeatureBank) -> FeaturesOf:
         return kept[slide_id] if slide_id in kept else bank[slide_id]
 
     return features_of
+
+
+@contextmanager
+def features_off_the_gpu(bank: FeatureBank) -> Iterator[None]:
+    """Leave the whole card to the model. Features are read at each step, with the same result."""
+    gc.collect()  # what ran out of memory may still hold some of them
+    _release(*_resident)
+    _resident[bank.token] = {}
+    try:
+        yield
+    finally:
+        _release(bank.token)
 
 
 def _upload(bank: FeatureBank, device: str) -> Iterator[tuple[str, torch.Tensor]]:

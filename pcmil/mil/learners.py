@@ -1,7 +1,7 @@
 """The two moves of training, a bag's gradient and an update: plainly, and as CUDA graphs."""
 
 import gc
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from functools import cache, partial
 from typing import Any
 
@@ -65,6 +65,21 @@ class Learner:
         total = float(self._total)
         self._total.zero_()
         return total
+
+    def moments(self) -> dict[str, torch.Tensor]:
+        """All that AdamW carries from one update to the next, as `parameter/kind`."""
+        return {
+            f"{name}/{kind}": value
+            for name, parameter in self._network.named_parameters()
+            for kind, value in self._optimizer.state.get(parameter, {}).items()
+        }
+
+    def restore(self, moments: Mapping[str, torch.Tensor]) -> None:
+        """Before the first update. `load_state_dict` would replace the rate that graphs read."""
+        for key, value in moments.items():
+            name, _, kind = key.rpartition("/")
+            state = self._optimizer.state[self._network.get_parameter(name)]
+            state[kind] = value.to(self._device, copy=True)
 
     def _add(self, loss: torch.Tensor, batch_size: int) -> None:
         (loss / batch_size).backward()

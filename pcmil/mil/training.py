@@ -1,7 +1,7 @@
 """Training, as a generator of epochs."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,11 +31,25 @@ class Checkpoint:
 
 
 @dataclass(frozen=True)
+class Progress:
+    """All that the next epoch depends on. The tensors are live, so save them before it starts."""
+
+    epoch: int
+    updates: int
+    best_epoch: int
+    may_be_kept: bool
+    weights: Mapping[str, torch.Tensor]
+    best_weights: Mapping[str, torch.Tensor]
+    moments: Mapping[str, torch.Tensor]
+
+
+@dataclass(frozen=True)
 class Epoch:
     number: int  # from 1
     train_loss: float
     validation: dict[str, Scores]
     best: Checkpoint
+    progress: Progress | None  # None after the last
 
 
 def train_epochs(
@@ -45,13 +59,29 @@ def train_epochs(
     settings: TrainSettings,
     device: str,
     pretrained: Path | None = None,
+    resumed: Progress | None = None,
 ) -> Iterator[Epoch]:
     """Yield after each epoch, until early stopping or the last. No test slide comes in here."""
+
+    def validate() -> tuple[Predictions, dict[str, Scores], tuple[float, float]]:
+        predictions = score(network, bags.task, validation, features_of)
+        scores = predictions.scores(patients=False)
+        # Only the contexts that were trained on, so a slide-only model sees no region's label.
+        return predictions, scores, rank([scores], bags.contexts, settings.metric)
+
     network = _untrained(bags, bank, settings, pretrained).to(device)
     features_of = features_on(device, bank)
     learner = learner_for(network, bags, features_of, settings)
-    best, may_be_kept, updates = None, False, 0
-    for number in range(1, settings.epochs + 1):
+    best, may_be_kept, updates, done = None, False, 0, 0
+    # A plug-in's layers may have been edited since.
+    if resumed and _shapes(resumed.weights) == _shapes(network.state_dict()):
+        network.load_state_dict(resumed.best_weights)
+        predictions, _, standing = validate()
+        best = Checkpoint(resumed.best_epoch, copy.deepcopy(network), predictions, standing)
+        network.load_state_dict(resumed.weights)
+        learner.restore(resumed.moments)
+        may_be_kept, updates, done = resumed.may_be_kept, resumed.updates, resumed.epoch
+    for number in range(done + 1, settings.epochs + 1):
         with _seeded(settings.seed, number, device) as rng, full_precision():
             network.train()
             drawn = bags.draw(settings.balance, rng)
@@ -59,20 +89,20 @@ def train_epochs(
             rates = learning_rates(settings, number, len(batches))
             loss = _train_on(learner, batches, rates)
         updates += len(batches)
-        predictions = score(network, bags.task, validation, features_of)
-        scores = predictions.scores(patients=False)
-        # Only the contexts that were trained on, so a slide-only model sees no region's label.
-        standing = rank([scores], bags.contexts, settings.metric)
+        predictions, scores, standing = validate()
         if not (best and may_be_kept) or standing > best.standing:
             best = Checkpoint(number, copy.deepcopy(network), predictions, standing)
             # A few validation bags are often classed best by a model that has barely been trained.
             is_trained = updates >= settings.min_updates or 2 * number >= settings.epochs
             # With none in the contexts that are trained on, the last epoch stands.
             may_be_kept = is_trained and any(scores[c]["bags"] for c in bags.contexts)
-        yield Epoch(number, loss, scores, best)
         may_stop = number >= settings.min_epochs and updates >= settings.min_updates
-        if may_stop and number - best.number >= settings.patience:
+        if number == settings.epochs or (may_stop and number - best.number >= settings.patience):
+            yield Epoch(number, loss, scores, best, None)
             return
+        tensors = network.state_dict(), best.network.state_dict(), learner.moments()
+        progress = Progress(number, updates, best.number, may_be_kept, *tensors)
+        yield Epoch(number, loss, scores, best, progress)
 
 
 def learning_rates(settings: TrainSettings, epoch: int, updates: int) -> np.ndarray:
@@ -97,6 +127,10 @@ def _untrained(
         network.mean.copy_(torch.tensor(mean))
         network.scale.fill_(sd)
     return network
+
+
+def _shapes(weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Size]:
+    return {name: tensor.shape for name, tensor in weights.items()}
 
 
 def _train_on(learner: Learner, batches: Sequence[np.ndarray], rates: np.ndarray) -> float:

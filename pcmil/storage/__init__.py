@@ -7,6 +7,7 @@ from pcmil.storage.files import (
     fingerprint,
     read_versioned,
     remembered,
+    remove_unfinished,
     require_format,
     sha256_of,
     stamp,
@@ -25,7 +26,7 @@ from pcmil.storage.locations import (
     remove_tree,
 )
 from pcmil.storage.s3_path import listings
-from pcmil.storage.scratch import kept_folder, node_folder
+from pcmil.storage.scratch import kept_folder, node_folder, owned_folder
 
 __all__ = [
     "PathLike",
@@ -41,11 +42,13 @@ __all__ = [
     "local_path",
     "location",
     "node_folder",
+    "owned_folder",
     "read_versioned",
     "readable",
     "remembered",
     "remote_names",
     "remove_tree",
+    "remove_unfinished",
     "require_format",
     "sha256_of",
     "staged",

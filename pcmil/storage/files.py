@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 
 from filelock import FileLock, Timeout
 
-from pcmil.errors import PcmilError, StorageError, StoreError
+from pcmil.errors import DiskFullError, PcmilError, StorageError, StoreError
 from pcmil.storage.lease import leased
 from pcmil.storage.s3_path import PART_BYTES, ObjectStat, S3Path
 from pcmil.storage.scratch import DISK_FULL, MORE_SPACE, node_folder
@@ -52,17 +52,16 @@ def writing(
         if error.errno not in DISK_FULL:
             raise
         remedy = MORE_SPACE if remote else "Free some space, and run this again."
-        message = f"The disk of {folder} is full, so {path} was not written. {remedy}"
-        raise OSError(error.errno, message) from None
+        raise DiskFullError.of(folder, path, remedy) from None
     finally:
         temporary.unlink(missing_ok=True)
 
 
-def write_bytes(path: Path, content: bytes) -> None:
+def write_bytes(path: Path, content: bytes, durable: bool = True) -> None:
     if isinstance(path, S3Path):
         path.write_bytes(content)
         return
-    with writing(path) as file:
+    with writing(path, durable=durable) as file:
         file.write(content)
 
 
@@ -88,6 +87,13 @@ def require_format(path: Path, found: object, version: int) -> None:
         )
 
 
+def remove_unfinished(folder: Path) -> None:
+    """What killed writers left in `folder` and the folders directly in it. S3 never has any."""
+    if not isinstance(folder, S3Path):
+        for leftover in [*folder.glob(f".*{_UNFINISHED}"), *folder.glob(f"*/.*{_UNFINISHED}")]:
+            leftover.unlink(missing_ok=True)
+
+
 def exclusive(folder: Path) -> AbstractContextManager[None]:
     """Be the only command that writes in `folder`. A killed command's claim does not last."""
     return leased(folder) if isinstance(folder, S3Path) else _locked(folder)
@@ -102,8 +108,7 @@ def _locked(folder: Path) -> Iterator[None]:
     except Timeout:
         raise StoreError(f"Another pcmil command is writing in {folder}. Let it end.") from None
     try:
-        for leftover in [*folder.glob(f".*{_UNFINISHED}"), *folder.glob(f"*/.*{_UNFINISHED}")]:
-            leftover.unlink(missing_ok=True)
+        remove_unfinished(folder)
         yield
     finally:
         lock.release()
@@ -144,5 +149,5 @@ def remembered(notes: Path, files: Sequence[Path], compute: Callable[[], str]) -
             return answer
     answer = compute()
     with suppress(OSError, StorageError):  # a read-only folder is only slower to check
-        write_json(note, [now, answer])
+        write_bytes(note, json.dumps([now, answer]).encode(), durable=False)
     return answer

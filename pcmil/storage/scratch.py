@@ -4,7 +4,8 @@ import errno
 import os
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock
@@ -13,6 +14,30 @@ from pcmil.errors import StorageError
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 MORE_SPACE = "Free some space, or set PCMIL_SCRATCH to a folder on a larger disk."
+_OWNER_LOCK, _OWNED = "pcmil-owner.lock", "pcmil-owned"
+
+
+@contextmanager
+def owned_folder(parent: str | None = None) -> Iterator[Path]:
+    """A temporary folder. If this process is killed, the next to make one there removes it."""
+    folder = Path(tempfile.mkdtemp(prefix="pcmil", dir=parent))
+    try:
+        with FileLock(folder / _OWNER_LOCK):
+            (folder / _OWNED).touch()  # only now, or it could pass for abandoned
+            _remove_abandoned(folder.parent)
+            yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _remove_abandoned(parent: Path) -> None:
+    """By their locks, since a process id is used again and means nothing in another container."""
+    for folder in parent.glob("pcmil*"):
+        with suppress(OSError):  # which a lock that is held raises too
+            is_ours = folder.lstat().st_uid == os.getuid() and not folder.is_symlink()
+            if is_ours and (folder / _OWNED).exists():
+                with FileLock(folder / _OWNER_LOCK, timeout=0):
+                    shutil.rmtree(folder)
 
 
 def node_folder(name: str) -> Path:

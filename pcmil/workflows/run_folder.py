@@ -2,7 +2,8 @@
 
 import hashlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -150,6 +151,7 @@ class RunFolder:
         self.split_path = self.path / "split.csv"
         self.trials = self.path / "trials"
         self.best = self.path / "best"
+        self.interrupted = self.path / ".interrupted"
         self.cache = self.path / ".mask-coverage"
 
     @property
@@ -243,6 +245,16 @@ class RunFolder:
     def finish(self, trial: Trial, record: TrialRecord) -> None:
         """A trial's last write, which marks it as done."""
         write_json(self.trials / trial.id / "trial.json", record.model_dump())
+
+    def resume_path(self, trial: Trial) -> Path:
+        return self.interrupted / trial.id
+
+    def forget_interruptions(self, finished: Iterable[Trial]) -> None:
+        """A trial removes its own file, unless it is killed just before."""
+        for path in set(self.interrupted.glob("*")) & set(map(self.resume_path, finished)):
+            path.unlink(missing_ok=True)
+        with suppress(OSError):
+            self.interrupted.rmdir()
 
     def _remove_report(self) -> None:
         """Files that the user put among the tables stay."""
