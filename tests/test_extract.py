@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from pcmil.cluster.capacity import Node
 from pcmil.cluster.extraction import cpu_actors
 from pcmil.errors import EncoderError, IncompleteError, StoreError
 from pcmil.features.embedding import load_embedder
+from pcmil.workflows.bottleneck import StageSeconds
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 
@@ -60,6 +62,7 @@ def test_bad_slides_are_reported_and_the_rest_finish(cli, weights):
         "No tissue was found in blank",
         "one-bad-tile (1)",
         "tiles/s",
+        " was the limit: reading took ",
     ):
         assert words in said
     store = pcmil.Store("store")
@@ -151,6 +154,38 @@ def test_workers_run_remote_code_only_for_a_command_that_allows_it(cli):
     status, _, said = cli("extract", "two.csv", "store")
     assert (status, said.count("--trust-remote-code")) == (1, 1)
     assert not (folder / "ran").exists()
+
+
+class SlowToOpen:
+    def __reduce__(self):
+        return time.sleep, (3,)
+
+
+@pytest.mark.slow
+def test_slow_slides_are_named_as_the_limit(weights, capsys):
+    (slide,) = pcmil.Cohort.read(write_cohort("c.csv", good_rows()[:1]))
+    cohort = pcmil.Cohort((replace(slide, dataset=SlowToOpen()),))
+    pcmil.extract(cohort, "store", weights=weights, **TINY)
+    assert "Reading was the limit" in capsys.readouterr().err
+    pcmil.extract(cohort, "store")
+    assert "the limit" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("seconds", "cores", "gpus", "start", "remedy"),
+    [
+        (StageSeconds(10, 190, 1), 2, 0, "Embedding", "Use a GPU"),
+        (StageSeconds(400, 100, 1), 16, 1, "Embedding", "Add GPUs"),
+        (StageSeconds(400, 100, 1), 4, 1, "Reading", "Add CPU cores"),
+        (StageSeconds(400, 100, 1), 16, 4, "Reading", "Add CPU cores"),
+        (StageSeconds(400, 100, 60), 16, 1, "Saving", "store on faster storage"),
+    ],
+)
+def test_the_limit_is_the_stage_whose_workers_were_busy_longest(
+    seconds, cores, gpus, start, remedy
+):
+    assert seconds.limit(cores, gpus).startswith(f"{start} was the limit")
+    assert remedy in seconds.limit(cores, gpus)
 
 
 class CrashesItsReader:

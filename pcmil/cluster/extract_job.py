@@ -54,6 +54,7 @@ def update_store(
         embed = load_embedder(recipe, weights, device, trust_remote_code)
     if todo and not is_here:
         require_shared(session, written=[store.path], read=files_of(todo))
+    limit = ""
     with exclusive(store.path):
         if aside := store.adopt(recipe, weights):
             warn(f"The store's features were made differently. They are kept in {aside}.")
@@ -66,9 +67,11 @@ def update_store(
             session.enter_context(ray_session())
             from pcmil.cluster.extraction import run_extraction
 
-            run_extraction(todo, recipe, found, ledger, trust_remote_code)
+            limit = run_extraction(todo, recipe, found, ledger, trust_remote_code)
         clear_stages(store, [*fresh, *ledger.written])
     _summarise(list(fresh.values()), ledger, start)
+    if limit:
+        say(limit)
     if unfinished := [slide.slide_id for slide in todo if slide.slide_id not in ledger.written]:
         reasons = {name: ledger.failed.get(name, "Its work was lost.") for name in unfinished}
         raise IncompleteError.of_slides(reasons, len(slides))

@@ -11,15 +11,20 @@ downloaded once, by one node, whatever the cache's budget, and the actors start 
 import logging
 import math
 import pickle
+import time
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import cv2
 import numpy as np
+import pyarrow as pa
 import ray.data
+from ray.data.exceptions import ExecutionTimeoutError
 
 from pcmil.cluster.capacity import Node, nodes
 from pcmil.cluster.parcels import Parcel
@@ -33,11 +38,16 @@ from pcmil.features.store import Store
 from pcmil.features.weights import encoder_of
 from pcmil.reports.console import progress
 from pcmil.slides.slide import slide_on_disk
-from pcmil.storage import is_remote, listings, location, remove_tree
+from pcmil.storage import is_remote, joined, listings, remove_tree
+from pcmil.workflows.bottleneck import StageSeconds
 from pcmil.workflows.extraction import CHUNK_TILES, CHUNKS_AT_ONCE, ChunkReader, Ledger, plan_slide
 
 WORKER_GB = 1.0  # beside the encoder's weights
-CHUNKS_A_GRAPH = 20_000  # each is an object that the driver holds until its graph ends
+BLOCKS_A_GRAPH = 20_000  # each is an object that the driver holds until its graph ends
+# A task costs the driver milliseconds and memory, so small pieces of work share one.
+MOST_IN_A_TASK = 16
+TASKS_A_CORE = 16  # at least, before slides share one: then all cores still finish together
+DEATHS_WHILE_LOADING = 3  # of actors in a row, before the graph gives up
 CORES_A_READER = 8  # without GPUs, decoding is a small part of the work
 BYTES_A_TILE = 50_000  # of a slide's file: a guess at the work, before any slide is fetched
 NO_CHUNK = -1
@@ -57,41 +67,76 @@ class _Work:
 
 def run_extraction(
     slides: Sequence[Slide], recipe: Recipe, weights: Path, ledger: Ledger, trust_remote_code: bool
-) -> None:
+) -> str:
+    """Return what limited its speed, in words. That is empty if nothing was embedded."""
     attempts = staging_folder(ledger.store) / "attempts"
     remove_tree(attempts)  # a killed run's tallies are no crashes
     attempts.mkdir(parents=True)
     tiles = CHUNK_TILES["cuda" if any(node.gpus for node in nodes()) else "cpu"]
     work = _Work(recipe, Parcel.of(weights), trust_remote_code, ledger.store, attempts, tiles)
+    seconds = StageSeconds()
     if on_disk := [slide for slide in slides if not is_remote(slide.path)]:
-        _extract_by_chunk(on_disk, work, ledger)
+        _extract_by_chunk(on_disk, work, ledger, seconds)
     if remote := [slide for slide in slides if is_remote(slide.path)]:
-        _extract_by_slide(remote, work, ledger)
+        _extract_by_slide(remote, work, ledger, seconds)
     remove_tree(attempts)
+    has = Node.of(ray.cluster_resources())
+    return seconds.limit(has.cpus, has.gpus) if seconds.embedding else ""
 
 
-def _extract_by_chunk(slides: Sequence[Slide], work: _Work, ledger: Ledger) -> None:
+def _extract_by_chunk(
+    slides: Sequence[Slide], work: _Work, ledger: Ledger, seconds: StageSeconds
+) -> None:
     configure_data()
-    _plan(slides, work, ledger)
-    chunks: list[Batch] = [
-        {"stage": str(stage.folder), "chunk": chunk, "count": count}
-        for stage, chunk, count in ledger.chunks_to_do()
-    ]
-    with progress("Embedding", sum(row["count"] for row in chunks), "tiles") as advance:
-        for start in range(0, len(chunks), CHUNKS_A_GRAPH):
-            part = chunks[start : start + CHUNKS_A_GRAPH]
-            dataset = ray.data.from_items(part, override_num_blocks=len(part))
-            if any(node.gpus for node in nodes()):
+    _plan(slides, work, ledger, seconds)
+    has_gpus = any(node.gpus for node in nodes())
+    # A block of pixels holds one chunk, since chunks differ in size.
+    blocks = _blocks(ledger, work.chunk_tiles, 1 if has_gpus else _sharing_a_task(len(slides)))
+    with progress(
+        "Embedding", sum(count for *_, count in ledger.chunks_to_do()), "tiles"
+    ) as advance:
+        while part := list(islice(blocks, BLOCKS_A_GRAPH)):
+            dataset = ray.data.from_blocks([pa.Table.from_pylist(block) for block in part])
+            if has_gpus:
                 dataset = dataset.map_batches(
                     _decode, fn_args=(work.attempts,), batch_size=None, num_cpus=1
                 )
-            tiles = sum(row["count"] for row in part)
+            tiles = sum(row["count"] for block in part for row in block)
             for row in rows_of(_embedding(dataset, work, len(part), tiles)):
-                ledger.chunk_done(_stage(row["stage"]), row["chunk"], row["error"])
+                with _counted(row, seconds):
+                    ledger.chunk_done(_stage(row["stage"]), row["chunk"], row["error"])
                 advance(row["count"])
 
 
-def _extract_by_slide(slides: Sequence[Slide], work: _Work, ledger: Ledger) -> None:
+def _blocks(ledger: Ledger, most_tiles: int, most_chunks: int) -> Iterator[list[Batch]]:
+    block: list[Batch] = []
+    for stage, chunk, count in ledger.chunks_to_do():
+        if len(block) == most_chunks or count + sum(row["count"] for row in block) > most_tiles:
+            yield block
+            block = []
+        block.append({"stage": str(stage.folder), "chunk": chunk, "count": count})
+    if block:
+        yield block
+
+
+def _sharing_a_task(slides: int) -> int:
+    cores = max(sum(node.cpus for node in nodes()), 1)
+    return min(max(slides // (TASKS_A_CORE * cores), 1), MOST_IN_A_TASK)
+
+
+@contextmanager
+def _counted(row: Batch, seconds: StageSeconds) -> Iterator[None]:
+    """Add up the workers' times for a row, and the driver's."""
+    start = time.monotonic()
+    yield
+    seconds.reading += row["reading"]
+    seconds.embedding += row["embedding"]
+    seconds.saving += time.monotonic() - start
+
+
+def _extract_by_slide(
+    slides: Sequence[Slide], work: _Work, ledger: Ledger, seconds: StageSeconds
+) -> None:
     configure_data()
     # Or a task's chunks would be held back until its slide's last.
     ray.data.DataContext.get_current().target_max_block_size = 1
@@ -114,7 +159,8 @@ def _extract_by_slide(slides: Sequence[Slide], work: _Work, ledger: Ledger) -> N
                 begun.add(row["stage"])
                 ledger.planned(_stage(row["stage"]))
             if row["stage"]:
-                ledger.chunk_done(_stage(row["stage"]), row["chunk"], row["error"])
+                with _counted(row, seconds):
+                    ledger.chunk_done(_stage(row["stage"]), row["chunk"], row["error"])
             else:
                 ledger.fail(row["slide_id"], row["error"])
             if more := len(ledger.written) + len(ledger.failed) - ended:
@@ -161,34 +207,38 @@ def configure_data() -> None:
     context.print_on_execution_start = False
     # One chunk a block: merged blocks would hold tiles back from the GPUs.
     context.target_max_block_size = None
-    logging.getLogger("ray.data").setLevel(logging.ERROR)
+    context.max_consecutive_actor_init_deaths = DEATHS_WHILE_LOADING
+    logging.getLogger("ray.data").setLevel(logging.CRITICAL)  # `rows_of` reports what ends a graph
 
 
-def _as_rows(slides: Sequence[Slide]) -> ray.data.Dataset:
+def _as_rows(slides: Sequence[Slide], in_a_block: int = 1) -> ray.data.Dataset:
     items = [{"slide_id": slide.slide_id, "slide": pickle.dumps(slide)} for slide in slides]
-    return ray.data.from_items(items, override_num_blocks=len(items))
+    return ray.data.from_items(items, override_num_blocks=math.ceil(len(items) / in_a_block))
 
 
 def _stage(folder: str) -> Stage:
-    return Stage(location(folder, follow_link=False))
+    return Stage(joined(Path(), folder))
 
 
-def _plan(slides: Sequence[Slide], work: _Work, ledger: Ledger) -> None:
+def _plan(slides: Sequence[Slide], work: _Work, ledger: Ledger, seconds: StageSeconds) -> None:
     plan = partial(plan_slide, store=work.store, recipe=work.recipe, chunk_tiles=work.chunk_tiles)
     attempts = work.attempts
 
     def find_tissue(row: Batch) -> Batch:
         cv2.setNumThreads(1)
+        start = time.monotonic()
         try:
             with attempt(attempts, row["slide_id"], "plan"):
                 stage, error = str(plan(pickle.loads(row["slide"])).folder), ""
         except Exception as failure:
             stage, error = "", reason_for(failure)
-        return {"slide_id": row["slide_id"], "stage": stage, "error": error}
+        reading = time.monotonic() - start
+        return {"slide_id": row["slide_id"], "stage": stage, "error": error, "reading": reading}
 
-    dataset = _as_rows(slides).map(find_tissue)
+    dataset = _as_rows(slides, _sharing_a_task(len(slides))).map(find_tissue)
     with progress("Finding tissue", len(slides), "slides") as advance:
         for row in rows_of(dataset):
+            seconds.reading += row["reading"]
             if row["error"]:
                 ledger.fail(row["slide_id"], row["error"])
             else:
@@ -197,8 +247,15 @@ def _plan(slides: Sequence[Slide], work: _Work, ledger: Ledger) -> None:
 
 
 def rows_of(dataset: ray.data.Dataset) -> Iterator[Batch]:
-    for batch in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
-        yield from batch.to_pylist()
+    batches = dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
+    try:
+        for batch in batches:
+            yield from batch.to_pylist()
+    except (ray.exceptions.RayError, ExecutionTimeoutError) as error:
+        raise PcmilError(
+            f"Ray's workers could not go on ({reason_for(error)[:300]}). They may lack memory, or "
+            "their nodes may be gone. What was finished is saved, so run this again."
+        ) from error
 
 
 @lru_cache(maxsize=1)
@@ -209,12 +266,13 @@ def _reader(folder: str) -> ChunkReader:
 
 def _decode(batch: Batch, attempts: Path) -> Batch:
     """Add the pixels to a batch of one chunk."""
-    folder, chunk = batch["stage"][0], batch["chunk"][0]
+    folder, chunk, start = batch["stage"][0], batch["chunk"][0], time.monotonic()
     try:
         with attempt(attempts, folder, chunk):
-            return batch | _pixels(*_reader(folder).read(chunk))
+            pixels = _pixels(*_reader(folder).read(chunk))
     except Exception as failure:
-        return batch | _no_pixels(reason_for(failure))
+        pixels = _no_pixels(reason_for(failure))
+    return batch | pixels | {"reading": [time.monotonic() - start]}
 
 
 def _read_slide(batch: Batch, work: _Work) -> Iterator[Batch]:
@@ -225,18 +283,20 @@ def _read_slide(batch: Batch, work: _Work) -> Iterator[Batch]:
     cv2.setNumThreads(1)
     slide: Slide = pickle.loads(batch["slide"][0])
     row, error = {"slide_id": [slide.slide_id], "stage": [""]}, ""
+    start = time.monotonic()
     try:
         with slide_on_disk(slide.path) as copy, attempt(work.attempts, slide.slide_id, "read"):
             stage = plan_slide(slide, work.store, work.recipe, work.chunk_tiles, copy)
-            reader, missing = ChunkReader(stage, copy), set(stage.missing_chunks())
+            reader, missing = ChunkReader(stage, copy), set(stage.missing_chunks(stage.plan()))
             row["stage"] = [str(stage.folder)]
             for chunk in stage.plan().chunks:
                 pixels = _pixels(*reader.read(chunk)) if chunk in missing else _no_pixels("")
-                yield {**row, "chunk": [chunk], **pixels}
+                yield {**row, "chunk": [chunk], "reading": [time.monotonic() - start], **pixels}
+                start = time.monotonic()  # Ray holds a reader here while the encoders are behind
             del reader  # its open file would keep an evicted copy's space
     except Exception as failure:
         error = reason_for(failure)
-    yield {**row, "chunk": [NO_CHUNK], **_no_pixels(error)}
+    yield {**row, "chunk": [NO_CHUNK], "reading": [time.monotonic() - start], **_no_pixels(error)}
 
 
 def _pixels(tiles: np.ndarray, readable: np.ndarray, error: str = "") -> Batch:
@@ -263,13 +323,15 @@ class _EmbedChunks:
     def __call__(self, batch: Batch) -> Batch:
         if not self._failure and "tiles" not in batch:
             batch = _decode(batch, self._attempts)
-        error = self._failure or batch["error"][0]
+        error, embedding = self._failure or batch["error"][0], 0.0
         if not error and len(batch["readable"][0]):
             try:
+                start = time.monotonic()
                 features = self._embed(batch["tiles"][0])
+                embedding = time.monotonic() - start
                 stage = _stage(batch["stage"][0])
                 stage.write_chunk(batch["chunk"][0], batch["readable"][0], features)
             except Exception as failure:
                 error = reason_for(failure)
         kept = {key: value for key, value in batch.items() if key not in ("tiles", "readable")}
-        return kept | {"error": [error]}
+        return {"reading": [0.0]} | kept | {"error": [error], "embedding": [embedding]}

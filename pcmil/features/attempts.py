@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from pcmil.errors import SlideError
-from pcmil.storage import fingerprint
+from pcmil.storage import fingerprint, write_bytes
 
 MAX_CRASHES = 3
 
@@ -16,13 +16,13 @@ def attempt(folder: Path, slide: str, step: object) -> Iterator[None]:
     tally, verdict = folder / fingerprint(slide, str(step)), folder / fingerprint(slide)
     crashes = tally.stat().st_size if tally.is_file() else 0
     if crashes >= MAX_CRASHES:
-        verdict.write_bytes(b"")
+        write_bytes(verdict, b"", durable=False)
     if verdict.is_file():
         raise SlideError(
             f"Reading it ended its process {MAX_CRASHES} times: the file may be damaged, or memory "
             "too short. Copy it again, or export it as a tiled TIFF."
         )
-    tally.write_bytes(b"." * (crashes + 1))
+    write_bytes(tally, b"." * (crashes + 1), durable=False)
     try:
         yield
     finally:

@@ -28,9 +28,14 @@ def fresh_shards(slides: Sequence[Slide], store: Store) -> dict[str, ShardInfo]:
         return {info.slide.slide_id: info for info in infos if info}
 
 
+def lean(info: ShardInfo, store: Store) -> ShardInfo:
+    """With the store's recipe in place of an equal copy, since a cohort's infos are all kept."""
+    return info.model_copy(update={"recipe": store.recipe})
+
+
 def _fresh_info(slide: Slide, store: Store) -> ShardInfo | None:
     try:
-        info = store.info(slide.slide_id)
+        info = lean(store.info(slide.slide_id), store)
         source = info.slide
         if slide.mpp != source.mpp if slide.mpp else source.mpp_given:
             return None

@@ -23,7 +23,7 @@ from pcmil.features.shard import Shard, ShardInfo, SlideSource, content_sha256
 from pcmil.features.store import Store
 from pcmil.grid import Lattice
 from pcmil.settings import Settings
-from pcmil.storage import fingerprint, remove_tree, write_bytes, writing
+from pcmil.storage import fingerprint, is_remote, remove_tree, write_bytes, writing
 
 MAX_UNREADABLE_SHARE = 0.05
 # One damaged stored tile can touch four of ours, which is over that share of a small core.
@@ -73,10 +73,11 @@ class Stage:
         tiles = content_sha256(corners, np.empty(0))
         name = fingerprint(plan.model_dump(mode="json", exclude={"slide_path"}), tiles)
         stage = cls(staging_folder(store) / f"{fingerprint(plan.slide.slide_id)}-{name}")
-        with writing(stage.folder / "corners.npy") as file:
-            np.save(file, corners)
-        write_bytes(stage.folder / "thumbnail.jpg", thumbnail)
-        write_bytes(stage.folder / "plan.json", plan.model_dump_json().encode())
+        np.save(array := io.BytesIO(), corners)  # to a file, numpy would hide a full disk's errno
+        # Every run writes these anew, so they need not outlast a power cut.
+        write_bytes(stage.folder / "corners.npy", array.getvalue(), durable=False)
+        write_bytes(stage.folder / "thumbnail.jpg", thumbnail, durable=False)
+        write_bytes(stage.folder / "plan.json", plan.model_dump_json().encode(), durable=False)
         return stage
 
     def plan(self) -> Plan:
@@ -85,9 +86,9 @@ class Stage:
     def corners(self) -> np.ndarray:
         return np.load(io.BytesIO((self.folder / "corners.npy").read_bytes()))
 
-    def missing_chunks(self) -> list[int]:
+    def missing_chunks(self, plan: Plan) -> list[int]:
         present = {path.name for path in self.folder.iterdir()}
-        return [chunk for chunk in self.plan().chunks if f"{chunk}.npz" not in present]
+        return [chunk for chunk in plan.chunks if f"{chunk}.npz" not in present]
 
     def write_chunk(self, chunk: int, readable: np.ndarray, features: np.ndarray) -> None:
         with writing(self.folder / f"{chunk}.npz") as file:
@@ -117,8 +118,9 @@ class Stage:
     def _gather(self, plan: Plan) -> tuple[np.ndarray, np.ndarray]:
         readable, features = [np.empty(0, bool)], [np.empty((0, plan.recipe.width), np.float16)]
         paths = [self.folder / f"{chunk}.npz" for chunk in plan.chunks]
-        with ThreadPoolExecutor(8) as threads:  # on S3, each is a request
-            contents = threads.map(lambda path: path.read_bytes(), paths)
+        with ThreadPoolExecutor(8) as threads:
+            each = threads.map if is_remote(self.folder) else map  # on S3, each is a request
+            contents = each(lambda path: path.read_bytes(), paths)
         for chunk, path, content in zip(plan.chunks, paths, contents, strict=True):
             try:
                 with np.load(io.BytesIO(content)) as arrays:

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from pcmil.cohort.annotations.coverage import tissue_shares
 from pcmil.cohort.entry import Slide
-from pcmil.errors import PcmilError, SlideError
-from pcmil.features.freshness import content_hash
+from pcmil.errors import DiskFullError, PcmilError, SlideError
+from pcmil.features.freshness import content_hash, lean
 from pcmil.features.recipe import Recipe
 from pcmil.features.shard import ShardInfo, SlideSource
 from pcmil.features.staging import Plan, Stage
@@ -103,6 +104,11 @@ class ChunkReader:
         return read_tiles(self._level, corners, plan.lattice.pitch, plan.recipe.tile_px)
 
 
+class _Waiting(NamedTuple):
+    slide_id: str
+    chunks: dict[int, int]  # the tiles of each that is not yet staged
+
+
 @dataclass
 class Ledger:
     """Follows each slide's chunks, and commits its shard when the last one is in."""
@@ -111,39 +117,43 @@ class Ledger:
     report_failure: Callable[[str, str], None]
     written: dict[str, ShardInfo] = field(default_factory=dict)
     failed: dict[str, str] = field(default_factory=dict)
-    _waiting: dict[Path, tuple[Plan, set[int]]] = field(default_factory=dict)
+    _waiting: dict[Path, _Waiting] = field(default_factory=dict)
 
     def planned(self, stage: Stage) -> None:
-        self._waiting[stage.folder] = (stage.plan(), set(stage.missing_chunks()))
+        plan = stage.plan()
+        chunks = {chunk: plan.tiles_in(chunk) for chunk in stage.missing_chunks(plan)}
+        self._waiting[stage.folder] = _Waiting(plan.slide.slide_id, chunks)
         self._commit_if_complete(stage)
 
     def chunks_to_do(self) -> Iterator[tuple[Stage, int, int]]:
         """Each with its number of tiles, slide by slide."""
-        for folder, (plan, chunks) in list(self._waiting.items()):
-            for chunk in sorted(chunks):
-                yield Stage(folder), chunk, plan.tiles_in(chunk)
+        for folder, (_, chunks) in list(self._waiting.items()):
+            for chunk, tiles in list(chunks.items()):
+                yield Stage(folder), chunk, tiles
 
     def chunk_done(self, stage: Stage, chunk: int, error: str = "") -> None:
         if stage.folder not in self._waiting:
             return
-        plan, chunks = self._waiting[stage.folder]
+        slide_id, chunks = self._waiting[stage.folder]
         if error:
             del self._waiting[stage.folder]
-            self.fail(plan.slide.slide_id, error)
+            self.fail(slide_id, error)
         else:
-            chunks.discard(chunk)
+            chunks.pop(chunk, None)
             self._commit_if_complete(stage)
 
     def fail(self, slide_id: str, reason: str) -> None:
+        if DiskFullError.is_told_by(reason):
+            raise DiskFullError(reason)
         self.failed[slide_id] = reason
         self.report_failure(slide_id, reason)
 
     def _commit_if_complete(self, stage: Stage) -> None:
-        plan, chunks = self._waiting[stage.folder]
+        slide_id, chunks = self._waiting[stage.folder]
         if chunks:
             return
         del self._waiting[stage.folder]
         try:
-            self.written[plan.slide.slide_id] = stage.commit(self.store)
+            self.written[slide_id] = lean(stage.commit(self.store), self.store)
         except PcmilError as error:
-            self.fail(plan.slide.slide_id, str(error))
+            self.fail(slide_id, str(error))
