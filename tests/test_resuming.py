@@ -8,7 +8,7 @@ from builders import planted_cohort
 from test_gpu_training import NAMES, UNORDERED, Study, on_each_device, without_graphs
 
 import pcmil
-from pcmil.errors import PcmilError
+from pcmil.errors import DiskFullError, PcmilError
 from pcmil.mil import gpu, training
 from pcmil.mil.backbones.abmil import PlainABMIL
 from pcmil.mil.learners import GraphedLearner, Learner
@@ -102,6 +102,15 @@ def test_a_short_trial_saves_nothing(study, monkeypatch):
     monkeypatch.setattr(resuming, "SECONDS_AT_STAKE", 3600)
     assert run(study, 2)[0] == [1, 2]
     assert not saved(study)
+
+
+def test_a_trial_finishes_where_only_its_model_has_room(study, monkeypatch):
+    def full(path, _):
+        raise DiskFullError.of(path.parent, path, "")
+
+    _, unbroken = run(study)
+    monkeypatch.setattr(resuming, "write_bytes", full)
+    assert run(study) == ([1, 2, 3], unbroken)
 
 
 @pytest.mark.slow

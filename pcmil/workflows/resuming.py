@@ -4,12 +4,14 @@ import hashlib
 import json
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 
 import safetensors.torch
 import torch
 
+from pcmil.errors import DiskFullError
 from pcmil.mil.training import Progress
 from pcmil.storage import write_bytes
 from pcmil.workflows.run_folder import EpochRecord
@@ -58,7 +60,8 @@ class ResumePoint:
         }
         tensors["record"] = torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
         body = safetensors.torch.save(tensors)
-        write_bytes(self._path, self._digest(body) + body)
+        with suppress(DiskFullError):  # the model is a quarter of this, and may still fit
+            write_bytes(self._path, self._digest(body) + body)
         now = time.monotonic()
         self._due = now + max(SECONDS_AT_STAKE, (now - start) / MOST_TIME_SAVING)
 
