@@ -1,13 +1,11 @@
-"""The installed command, from slides to the table: killed, cut off from the network, and demo."""
+"""The installed command, from slides to the table: cut off from the network, and the demo."""
 
 import os
 import re
 import shlex
 import shutil
-import signal
 import subprocess
 import sys
-import time
 from ipaddress import ip_address
 from pathlib import Path
 
@@ -81,36 +79,6 @@ def unbroken(tmp_path_factory, arguments):
     assert sum("tables/" not in name for name in outputs(folder)) == 2 * 8 + 1 + 4 * 6 + 7
     assert {"out/report.html", "out/tables/intervals.csv"} <= outputs(folder).keys()
     return outputs(folder)
-
-
-def kill_once(arguments, pattern, count):
-    """SIGKILL the command, and with it Ray, as soon as `count` files fit `pattern`."""
-    process = subprocess.Popen(
-        command(*arguments), stderr=subprocess.DEVNULL, start_new_session=True
-    )
-    try:
-        while sum(1 for _ in Path().glob(pattern)) < count:
-            assert process.poll() is None, "it ended before it could be killed"
-            time.sleep(0.01)
-    finally:
-        os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
-
-
-@pytest.mark.slow
-def test_a_run_that_is_killed_twice_ends_byte_for_byte_as_an_unbroken_one(arguments, unbroken):
-    kill_once(arguments, "store/*.parquet", 2)
-    shards = {path: path.stat().st_mtime_ns for path in Path("store").glob("*.parquet")}
-    assert len(shards) < 8
-    kill_once(arguments, "out/trials/*/trial.json", 2)
-    trials = {path: path.stat().st_mtime_ns for path in Path("out/trials").glob("*/trial.json")}
-    assert len(trials) < 6
-
-    outcome = run_pcmil(*arguments)
-
-    assert outcome.returncode == 0, outcome.stderr
-    assert outputs(Path.cwd()) == unbroken
-    assert all(path.stat().st_mtime_ns == then for path, then in (shards | trials).items())
 
 
 def test_the_recorder_sees_a_program_that_uses_the_lan():

@@ -46,7 +46,7 @@ class ResumePoint:
             group, _, name = key.partition("/")
             groups[group][name] = tensor
         curves = [EpochRecord.model_validate(each) for each in record.pop("curves")]
-        return Progress(**record, **groups), curves
+        return Progress(**record | groups), curves
 
     def save_if_due(self, progress: Progress, curves: Sequence[EpochRecord]) -> None:
         if (start := time.monotonic()) < self._due:

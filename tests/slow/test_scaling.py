@@ -1,16 +1,22 @@
-"""Nodes with logical GPUs join a head that has none, once a sweep asks for one."""
+"""Nodes with logical GPUs join a head that has none, and are lost again."""
 
 import json
+import os
 import shutil
+import signal
 import subprocess
 
+import pytest
 import yaml
 from builders import slide_cohort, write_text
 from lab import PATIENT, with_python
 from machines import HOME, Network, require_namespaces
+from processes import EMBEDDER, family_of, files, kill, wait_until
+from test_whole_runs import outputs
 
 # Of the three that it promises, two come.
 CONFIG = {"available_node_types": {"gpu": {"resources": {"CPU": 3, "GPU": 1}, "max_workers": 3}}}
+SLIDES = 12
 SWEEP = "base: {epochs: 30, min_epochs: 30}\ngrid: {seed: [0, 1, 2, 3, 4, 5]}"
 # Runs a sweep, and records each moment's actors by the node that holds them.
 DRIVER = """
@@ -35,7 +41,7 @@ with ray_session(gpus=0):
     threading.Thread(target=watch, daemon=True).start()
     pcmil.sweep(
         "sweep.yaml", "cohort.csv", "store", "out", gpus_per_trial=0.5,
-        encoder="resnet18", weights="w.safetensors", input_px=32,
+        encoder="resnet18", weights="w.safetensors", input_px=96,
     )
     json.dump(moments, open("moments.json", "w"))
 """
@@ -53,33 +59,75 @@ signal.pause()
 """
 
 
-def test_actors_and_half_gpu_trials_go_to_gpu_nodes_without_waiting_for_the_last(tmp_path, weights):
+@pytest.fixture
+def head(tmp_path, weights):
     require_namespaces()
     with Network(tmp_path) as network:
         head = with_python(network.add("head"))
         head.environment |= PATIENT | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "test-token"}
         head.environment["PCMIL_CLUSTER_CONFIG"] = f"{HOME}/cluster.yaml"
         write_text(head.home / "cluster.yaml", yaml.safe_dump(CONFIG))
-        slide_cohort(head.home)
+        slide_cohort(head.home, slides=SLIDES)
         shutil.copy(weights, head.home / "w.safetensors")
         write_text(head.home / "sweep.yaml", SWEEP)
+        yield head
 
-        sweep = head.start("python", "-c", DRIVER, stderr=subprocess.STDOUT)
-        address = next(line for line in sweep.stdout if line.startswith("Head at")).split()[-1]
-        assert any("Waiting for a worker with a GPU" in line for line in sweep.stdout)
-        for _ in range(2):  # in turn, or they would choose the same names for their sockets
-            started = head.start("python", "-c", GPU_NODE, address)
-            assert any("Joined" in line for line in started.stdout)
-        said, _ = sweep.communicate(timeout=900)
-        assert sweep.returncode == 0, said
+
+def start_sweep(head):
+    """Return it once it waits for a GPU, and a function that starts a node."""
+    sweep = head.start("python", "-c", DRIVER, stderr=subprocess.STDOUT)
+    address = next(line for line in sweep.stdout if line.startswith("Head at")).split()[-1]
+    assert any("Waiting for a worker with a GPU" in line for line in sweep.stdout)
+
+    def add_node():
+        started = head.start("python", "-c", GPU_NODE, address)
+        # In turn, or they would choose the same names for their sockets.
+        assert any("Joined" in line for line in started.stdout)
+        return started.pid
+
+    return sweep, add_node
+
+
+def workers(node, title):
+    return [pid for pid, own in family_of(node).items() if title in own]
+
+
+def test_actors_and_half_gpu_trials_spread_to_gpu_nodes_as_they_come(head):
+    sweep, add_node = start_sweep(head)
+    first = add_node()
+    # Held still, or it could finish these few tiles before the second node has started.
+    (embedder,) = wait_until(lambda: workers(first, EMBEDDER), "the first embedder")
+    os.kill(embedder, signal.SIGSTOP)
+    add_node()
+    wait_until(lambda: files("head/home/store/*.parquet"), "the second node's first shard")
+    os.kill(embedder, signal.SIGCONT)
+    said, _ = sweep.communicate(timeout=900)
+    assert sweep.returncode == 0, said
 
     moments = json.loads((head.home / "moments.json").read_text())
     for kind, most_on_a_node in (("_EmbedChunks", 1), ("ImplicitFunc", 2)):
         places = [[(node, gpus) for name, node, gpus in now if kind in name] for now in moments]
         used = {place for now in places for place in now}
-        assert {gpus for _, gpus in used} == {1}, kind
-        # One embedder can finish these few tiles before a second has started.
-        assert len(used) == 2 or kind == "_EmbedChunks"
+        assert [gpus for _, gpus in used] == [1, 1], kind
         assert max(now.count(place) for now in places for place in used) == most_on_a_node
-    assert len(list(head.home.glob("store/*.parquet"))) == 8
+    assert len(list(head.home.glob("store/*.parquet"))) == SLIDES
     assert len(list(head.home.glob("out/trials/*/trial.json"))) == 6
+
+
+def test_a_node_that_is_lost_while_embedding_or_training_changes_no_byte(head):
+    sweep, add_node = start_sweep(head)
+    for pattern, whole in (("store/*.parquet", SLIDES), ("out/trials/*/trial.json", 6)):
+        node = add_node()
+        wait_until(lambda: files(f"head/home/{pattern}"), pattern)  # noqa: B023 (called at once)
+        kill(family_of(node))
+        assert len(files(f"head/home/{pattern}")) < whole
+    add_node()
+    said, _ = sweep.communicate(timeout=900)
+    assert sweep.returncode == 0, said
+
+    after_losses = outputs(head.home)
+    for name in ("store", "out"):
+        shutil.rmtree(head.home / name)
+    words = ["sweep", "sweep.yaml", "cohort.csv", "store", "out", "--encoder", "resnet18"]
+    head.run("python", "-m", "pcmil", *words, "--weights", "w.safetensors", "--input-px", 96)
+    assert after_losses == outputs(head.home)
