@@ -82,7 +82,7 @@ def train_epochs(
         learner.restore(resumed.moments)
         may_be_kept, updates, done = resumed.may_be_kept, resumed.updates, resumed.epoch
     for number in range(done + 1, settings.epochs + 1):
-        with _seeded(settings.seed, number, device) as rng, full_precision():
+        with seeded(settings.seed, number, device) as rng, full_precision():
             network.train()
             drawn = bags.draw(settings.balance, rng)
             batches = np.split(drawn, range(settings.accumulate, len(drawn), settings.accumulate))
@@ -116,7 +116,7 @@ def learning_rates(settings: TrainSettings, epoch: int, updates: int) -> np.ndar
 def _untrained(
     bags: TrainingBags, bank: FeatureBank, settings: TrainSettings, pretrained: Path | None
 ) -> Network:
-    with _seeded(settings.seed, 0, "cpu"):
+    with seeded(settings.seed, 0, "cpu"):
         network = Network(bank.width, bags.task.outputs, settings)
     if pretrained:  # they were learnt on features as the encoder gives them
         from pcmil.mil.backbones.feather import start_from_feather
@@ -143,7 +143,7 @@ def _train_on(learner: Learner, batches: Sequence[np.ndarray], rates: np.ndarray
 
 
 @contextmanager
-def _seeded(seed: int, epoch: int, device: str) -> Iterator[np.random.Generator]:
+def seeded(seed: int, epoch: int, device: str) -> Iterator[np.random.Generator]:
     """Randomness that depends on the seed and epoch alone, and leaves the caller's as it was."""
     rng = np.random.default_rng([seed, epoch, 1])
     with torch.random.fork_rng(devices=[torch.cuda.current_device()] if device == "cuda" else []):

@@ -22,7 +22,7 @@ from pcmil.workflows.experiment import Experiment, Stores
 from pcmil.workflows.resuming import ResumePoint
 from pcmil.workflows.run_folder import PREDICTIONS_FILE, EpochRecord, Trial, TrialRecord, to_stored
 
-Banks = Mapping[str | None, FeatureBank]  # by the setting `features`
+Banks = Mapping[str | None, FeatureBank]  # by the settings' `store_key`
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def run_trial(experiment: Experiment, banks: Banks, job: Job, device: str) -> It
         yield from _attempt(experiment, banks, job, device)
         return
     try:
-        with features_off_the_gpu(banks[job.trial.settings.features]):
+        with features_off_the_gpu(banks[job.trial.settings.store_key]):
             yield from _attempt(experiment, banks, job, device)
     except torch.OutOfMemoryError:
         raise PcmilError(
@@ -69,7 +69,7 @@ def run_trial(experiment: Experiment, banks: Banks, job: Job, device: str) -> It
 
 def _attempt(experiment: Experiment, banks: Banks, job: Job, device: str) -> Iterator[Epoch]:
     trial, settings = job.trial, job.trial.settings
-    bank, features = banks[settings.features], experiment.features[settings.features]
+    bank, features = banks[settings.store_key], experiment.features[settings.store_key]
     bags, validation = experiment.training_bags(settings), experiment.split(settings, "val")
     pretrained = job.pretrained or experiment.pretrained(settings)
     point = ResumePoint(experiment.folder.resume_path(trial), device)
@@ -92,10 +92,11 @@ def _attempt(experiment: Experiment, banks: Banks, job: Job, device: str) -> Ite
     calibration = best.validation.fit_calibration()
     predictions = {split: replace(p, calibration=calibration) for split, p in predictions.items()}
     seen = {
+        "distillation": features.distilled_from,
         "train": _marks(bags.slides, features.identities),
         "val": _marks(validation, features.identities),
     }
-    origin = features.recipe, best.number, seen, features.encoder_weights
+    origin = features.recipe, best.number, seen, features.encoder_weights, features.predictors()
     remove_unfinished(folder)  # of a worker that was lost while it saved
     Model(best.network, settings, bags.task, calibration, *origin).save(folder)
     with writing(folder / PREDICTIONS_FILE) as file:
