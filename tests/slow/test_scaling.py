@@ -17,6 +17,7 @@ from test_whole_runs import outputs
 # Of the three that it promises, two come.
 CONFIG = {"available_node_types": {"gpu": {"resources": {"CPU": 3, "GPU": 1}, "max_workers": 3}}}
 SLIDES = 12
+SHARDS, TRIALS = "head/home/store/*.parquet", "head/home/out/trials/*/trial.json"
 SWEEP = "base: {epochs: 30, min_epochs: 30}\ngrid: {seed: [0, 1, 2, 3, 4, 5]}"
 # Runs a sweep, and records each moment's actors by the node that holds them.
 DRIVER = """
@@ -88,18 +89,16 @@ def start_sweep(head):
     return sweep, add_node
 
 
-def workers(node, title):
-    return [pid for pid, own in family_of(node).items() if title in own]
-
-
 def test_actors_and_half_gpu_trials_spread_to_gpu_nodes_as_they_come(head):
     sweep, add_node = start_sweep(head)
     first = add_node()
+    wait_until(lambda: files(SHARDS), "the first node's first shard")
     # Held still, or it could finish these few tiles before the second node has started.
-    (embedder,) = wait_until(lambda: workers(first, EMBEDDER), "the first embedder")
+    (embedder,) = (pid for pid, title in family_of(first).items() if EMBEDDER in title)
     os.kill(embedder, signal.SIGSTOP)
     add_node()
-    wait_until(lambda: files("head/home/store/*.parquet"), "the second node's first shard")
+    before = files(SHARDS)
+    wait_until(lambda: files(SHARDS) - before, "the second node's first shard")
     os.kill(embedder, signal.SIGCONT)
     said, _ = sweep.communicate(timeout=900)
     assert sweep.returncode == 0, said
@@ -110,17 +109,17 @@ def test_actors_and_half_gpu_trials_spread_to_gpu_nodes_as_they_come(head):
         used = {place for now in places for place in now}
         assert [gpus for _, gpus in used] == [1, 1], kind
         assert max(now.count(place) for now in places for place in used) == most_on_a_node
-    assert len(list(head.home.glob("store/*.parquet"))) == SLIDES
-    assert len(list(head.home.glob("out/trials/*/trial.json"))) == 6
+    assert len(files(SHARDS)) == SLIDES
+    assert len(files(TRIALS)) == 6
 
 
 def test_a_node_that_is_lost_while_embedding_or_training_changes_no_byte(head):
     sweep, add_node = start_sweep(head)
-    for pattern, whole in (("store/*.parquet", SLIDES), ("out/trials/*/trial.json", 6)):
+    for pattern, whole in ((SHARDS, SLIDES), (TRIALS, 6)):
         node = add_node()
-        wait_until(lambda: files(f"head/home/{pattern}"), pattern)  # noqa: B023 (called at once)
+        wait_until(lambda: files(pattern), pattern)  # noqa: B023 (called at once)
         kill(family_of(node))
-        assert len(files(f"head/home/{pattern}")) < whole
+        assert len(files(pattern)) < whole
     add_node()
     said, _ = sweep.communicate(timeout=900)
     assert sweep.returncode == 0, said
