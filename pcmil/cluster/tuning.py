@@ -19,8 +19,7 @@ from pcmil.workflows.experiment import Experiment
 from pcmil.workflows.run_folder import Trial
 from pcmil.workflows.trial import Job, run_trial
 
-# Until Ray notices that a node is gone, a trial may be sent back to it, so one loss costs several.
-RETRIES = {"local": 2, "cluster": 20}
+RETRIES_AFTER_A_LOST_WORKER = 2
 WAITING = {"local": 4, "cluster": 200}
 
 
@@ -41,9 +40,10 @@ def run_trials(
     require("A trial", cpus=1, gpus=gpus)
     slots = sum(min(node.cpus, int(node.gpus / gpus)) if gpus else node.cpus for node in nodes())
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
-    place = "cluster" if on_cluster() else "local"
     # Trials that wait are ready for a freed actor, or for a node that nobody foresaw.
-    most = min(at_once, slots) if at_once else slots + WAITING[place]
+    most = (
+        min(at_once, slots) if at_once else slots + WAITING["cluster" if on_cluster() else "local"]
+    )
     with owned_folder() as unread:
         tune.Tuner(
             tune.with_resources(
@@ -62,7 +62,7 @@ def run_trials(
                 storage_path=str(unread),
                 verbose=0,
                 stop=_OnAFullDisk(),
-                failure_config=tune.FailureConfig(max_failures=RETRIES[place]),
+                failure_config=tune.FailureConfig(max_failures=RETRIES_AFTER_A_LOST_WORKER),
             ),
         ).fit()
 
