@@ -22,11 +22,12 @@ import subprocess
 import tempfile
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import cv2
 import numpy as np
 import torch
-from harness import Cost, machine, run_python
+from harness import machine, run_python
 
 import pcmil
 from pcmil.features.encoders import ENCODERS
@@ -206,7 +207,7 @@ def compare(folder, options):
     print(f"{theirs.seconds / ours.seconds:.2f}x; median cosine {cosines.median():.6f}")
     if options.lazyslide:
         seconds, tiles = lazyslide(options.lazyslide, folder, ENCODERS[options.encoder], weights)
-        show("LazySlide", Cost(seconds, 0, ""), tiles)
+        show("LazySlide", SimpleNamespace(seconds=seconds, output=""), tiles)
         ratio = len(features) / ours.seconds / (tiles / seconds)
         print(f"{ratio:.2f}x LazySlide's rate, on its {tiles:,} tiles")
 

@@ -13,7 +13,7 @@ SPLITS = ("train", "val", "train", "test")
 
 def write_cohort(folder, slides, columns, rows):
     """Each slide is a JPEG pyramid at 20x, with columns x rows tiles of tissue inside glass."""
-    folder.mkdir(parents=True)
+    folder.mkdir(parents=True, exist_ok=True)
     kinds, listed = [_slide(folder, label, columns, rows) for label in (0, 1)[:slides]], []
     for number in range(slides):
         # A reader ignores the tail, which makes each a file of its own.

@@ -2,7 +2,7 @@
 
     python benchmarks/scale.py slides 1500 15000    one-tile slides, a tiny encoder, and a rerun
     python benchmarks/scale.py trials 100 1000      one-epoch trials on tiny bags, and a rerun
-    python benchmarks/scale.py biopsies 1000        ResNet-18 on 32-tile slides, and on large ones
+    python benchmarks/scale.py biopsies 1000        ResNet-18 on 16-tile slides, and on large ones
 
 Each row is one whole command. The last column is what each further item cost, from the row of the
 size before, so it leaves out the start-up.
@@ -10,53 +10,22 @@ size before, so it leaves out the start-up.
 
 import argparse
 import contextlib
-import csv
 import os
-import shutil
 import tempfile
 from pathlib import Path
 
-import cv2
 import numpy as np
-import tifffile
+import pandas as pd
 from harness import machine, run_python
+from made_slides import write_cohort
 
 from pcmil.features.recipe import Recipe
 from pcmil.features.shard import Shard, SlideSource
 from pcmil.features.store import Store
 
 TINY_ENCODER = "timm:test_resnet"
-BIOPSY, LARGE = (2, 16), (32, 32)  # rows and columns of tiles
+BIOPSY, LARGE = (8, 2), (32, 32)  # columns and rows of tiles
 RATES = 10  # the trials are so many learning rates, each with many seeds
-
-
-def write_cohort(rows):
-    with Path("cohort.csv").open("w", newline="") as file:
-        writer = csv.DictWriter(file, list(rows[0]))
-        writer.writeheader()
-        writer.writerows(rows)
-
-
-def write_slides(count, rows, columns):
-    """Copies of one slide of tissue, with a tile of glass around it."""
-    noise = np.random.default_rng(0).normal(0, 25, (16 * rows, 16 * columns))
-    blotches = cv2.resize(noise, None, fx=16, fy=16, interpolation=cv2.INTER_CUBIC)[..., None]
-    tissue = (np.array([222, 150, 190]) + blotches).clip(0, 255).astype(np.uint8)
-    pixels = np.pad(tissue, ((256, 256), (256, 256), (0, 0)), constant_values=243)
-    with tifffile.TiffWriter("0.tif") as tiff:
-        for shrink in (1, 4, 16):
-            tiff.write(
-                cv2.resize(pixels, None, fx=1 / shrink, fy=1 / shrink),
-                tile=(256, 256),
-                compression="jpeg",
-                subfiletype=int(shrink > 1),
-                resolution=(2e4 / shrink,) * 2,
-                resolutionunit=3,
-                metadata=None,
-            )
-    for number in range(1, count):
-        shutil.copy("0.tif", f"{number}.tif")
-    write_cohort([{"slide_id": f"s{n}", "path": f"{n}.tif"} for n in range(count)])
 
 
 def extract(encoder, *options):
@@ -72,16 +41,18 @@ def extract(encoder, *options):
 
 
 def slides(count):
-    write_slides(count, 1, 1)
+    write_cohort(Path(), count, 1, 1)
     yield "`extract`, slides", count, extract(TINY_ENCODER, "--input-px", 32)
     yield "The same again", count, run_python("-m", "pcmil", "extract", "cohort.csv", "store")
 
 
 def biopsies(count):
-    tiles = count * np.prod(BIOPSY)
-    for shape in (BIOPSY, LARGE):
+    for shape, slides in (
+        (BIOPSY, count),
+        (LARGE, round(count * np.prod(BIOPSY) / np.prod(LARGE))),
+    ):
         with scratch_folder():
-            write_slides(max(round(tiles / np.prod(shape)), 1), *shape)
+            write_cohort(Path(), max(slides, 1), *shape)
             cost, store = extract("resnet18"), Store("store")
             embedded = sum(store.info(name).tiles for name in store.slide_ids)
             yield f"`extract`, tiles in slides of {np.prod(shape):,}", embedded, cost
@@ -100,7 +71,7 @@ def trials(count):
         store.write(Shard.of(recipe, source, corners, features))
         split = ("train", "val", "test")[number // 4]
         rows.append({"slide_id": name, "label": number % 2, "split": split})
-    write_cohort(rows)
+    pd.DataFrame(rows).to_csv("cohort.csv", index=False)
     grid = {"lr": [n / 1000 for n in range(1, RATES + 1)], "seed": list(range(count // RATES))}
     Path("sweep.yaml").write_text(f"base: {{epochs: 1}}\ngrid: {grid}")
     for title in ("`sweep`, trials", "The same again"):

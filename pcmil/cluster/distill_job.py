@@ -6,7 +6,13 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 from pcmil.cluster.capacity import nodes, require
-from pcmil.cluster.session import local_device, ray_session, worker_device
+from pcmil.cluster.session import (
+    KEPT_DYING,
+    RETRIES_AFTER_A_LOST_WORKER,
+    local_device,
+    ray_session,
+    worker_device,
+)
 from pcmil.cluster.sweep_stores import update_source
 from pcmil.cluster.visibility import files_of, require_shared
 from pcmil.cohort.entry import Slide
@@ -27,8 +33,6 @@ from pcmil.workflows.quick_checks import require_files
 if TYPE_CHECKING:
     from pcmil.cluster.parcels import Parcel
     from pcmil.workflows.teaching import Course
-
-RETRIES_AFTER_A_LOST_WORKER = 2
 
 
 def complete_distillation(
@@ -135,7 +139,7 @@ def _on_ray(
             try:
                 failure = ray.get(ended)
             except ray.exceptions.RayError:
-                failure = "Its worker kept dying, perhaps for lack of memory."
+                failure = KEPT_DYING
             yield running.pop(ended), failure
     finally:
         for reference in running:

@@ -17,6 +17,9 @@ from pcmil.storage import owned_folder
 # Ray's sockets add about 70 bytes to their folder, and the system allows 107.
 MAX_TEMP_PATH_BYTES = 20
 
+RETRIES_AFTER_A_LOST_WORKER = 3
+KEPT_DYING = "Its worker kept dying, perhaps for lack of memory."
+
 _ALWAYS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",

@@ -11,7 +11,7 @@ from ray import tune
 from pcmil.cluster.capacity import nodes, require
 from pcmil.cluster.node_banks import NodeBanks
 from pcmil.cluster.parcels import Parcel
-from pcmil.cluster.session import worker_device
+from pcmil.cluster.session import KEPT_DYING, RETRIES_AFTER_A_LOST_WORKER, worker_device
 from pcmil.cluster.visibility import on_cluster
 from pcmil.errors import DiskFullError, reason_for
 from pcmil.storage import owned_folder
@@ -19,7 +19,6 @@ from pcmil.workflows.experiment import Experiment
 from pcmil.workflows.run_folder import Trial
 from pcmil.workflows.trial import Job, run_trial
 
-RETRIES_AFTER_A_LOST_WORKER = 2
 WAITING = {"local": 4, "cluster": 200}
 
 
@@ -62,7 +61,6 @@ def run_trials(
                 storage_path=str(unread),
                 verbose=0,
                 stop=_OnAFullDisk(),
-                failure_config=tune.FailureConfig(max_failures=RETRIES_AFTER_A_LOST_WORKER),
             ),
         ).fit()
 
@@ -80,27 +78,31 @@ class _OnAFullDisk(tune.Stopper):
 
 
 class _Jobs(tune.search.Searcher):
+    """It hands a lost job out again. Tune would not, if the worker was lost while it started."""
+
     def __init__(
         self, experiment: Experiment, jobs: Iterator[Job], on_end: Callable[[Trial, str], None]
     ) -> None:
         super().__init__()
         self._jobs, self._on_end = jobs, on_end
         self._experiment, self._parcel_of = experiment, cache(Parcel.of)
-        self._trials: dict[str, Trial] = {}
+        self._running: dict[str, tuple[Job, int]] = {}  # with how often each was lost
+        self._lost: list[tuple[Job, int]] = []
 
-    def suggest(self, trial_id: str) -> dict[str, Any] | str:
-        job = next(self._jobs, None)
+    def suggest(self, trial_id: str) -> dict[str, Any] | str | None:
+        job, losses = self._lost.pop() if self._lost else (next(self._jobs, None), 0)
         if job is None:
-            return self.FINISHED
-        self._trials[trial_id] = job.trial
+            return None if self._running else self.FINISHED
+        self._running[trial_id] = job, losses
         weights = self._experiment.pretrained(job.trial.settings)
         return {"job": job, "weights": weights and self._parcel_of(weights)}
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
-        failure = (
-            "Its worker kept dying, perhaps for lack of memory." if error else result["failure"]
-        )
-        self._on_end(self._trials.pop(trial_id), failure)
+        job, losses = self._running.pop(trial_id)
+        if error and losses < RETRIES_AFTER_A_LOST_WORKER:
+            self._lost.append((job, losses + 1))
+        else:
+            self._on_end(job.trial, KEPT_DYING if error else result["failure"])
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         """Tune pickles and saves its searcher, for a restore that we never ask for."""

@@ -31,17 +31,21 @@ Pixels = Callable[[Slide, np.ndarray], np.ndarray]  # the uint8 tiles of these r
 class Adapted(nn.Module):
     """It stays in evaluation mode: statistics of one slide's tiles would spoil a batch norm."""
 
+    centre: torch.Tensor
+
     def __init__(self, encoder: Encoder, weights: Path) -> None:
         super().__init__()
         self._encoder, self.prepare = encoder, Preprocessing(encoder, encoder.input_px)
         self.network = load_network(encoder, weights)
         self.head = nn.Linear(encoder.width, encoder.width)
         nn.init.eye_(self.head.weight)
+        # The head learns from centred features, or each step would move all its outputs at once.
+        self.register_buffer("centre", torch.zeros(encoder.width))
 
     def forward(self, tiles: np.ndarray) -> torch.Tensor:
-        """The encoder's own features, before the head."""
+        """The encoder's own features, centred for the head."""
         images = self.prepare(torch.from_numpy(tiles).to(self.head.weight.device))
-        return pooled(self._encoder, self.network, images)
+        return pooled(self._encoder, self.network, images) - self.centre
 
     @torch.inference_mode()
     @full_precision()
@@ -49,7 +53,9 @@ class Adapted(nn.Module):
         return self.head(self(tiles))[:, None].cpu().numpy()
 
     def as_bytes(self) -> bytes:
-        state = self.network.state_dict() | self.head.state_dict(prefix=f"{READOUT}.")
+        weight = self.head.weight.detach()
+        head = {"weight": weight, "bias": self.head.bias.detach() - weight @ self.centre}
+        state = self.network.state_dict() | {f"{READOUT}.{key}": v for key, v in head.items()}
         return safetensors.torch.save({k: v.cpu().contiguous().clone() for k, v in state.items()})
 
 
@@ -76,10 +82,10 @@ def adapt(
         adapted, flow = Adapted(encoder, weights), Flow(encoder.width)
     (native, sd), (taught, _) = map(lesson.statistics, (lesson.inputs, lesson.targets))
     taught = taught[: lesson.width]
-    adapted.head.bias.data = taught - native
+    adapted.centre, adapted.head.bias.data = native, taught.clone()
     for each in (adapted, flow):
         each.to(lesson.device)
-    native, taught = native.to(lesson.device), taught.to(lesson.device)
+    taught = taught.to(lesson.device)
 
     def loss(slide: Slide, rng: np.random.Generator, is_training: bool) -> torch.Tensor:
         rows = lesson.sample(slide, TILES_A_STEP, rng)
@@ -91,7 +97,7 @@ def adapt(
         which = rng.integers(1, 1 + CHILDREN, len(rows)) if targets.shape[1] > 1 else 0
         toward = targets[torch.arange(len(rows)), which]
         # In standard units both, so that their balance is the same for any encoder.
-        return error + sd**2 * flow.loss((features - native) / sd, (toward - taught) / sd)
+        return error + sd**2 * flow.loss(features / sd, (toward - taught) / sd)
 
     rates = {p.requires_grad_(): student.lr for p in _last_parameters(adapted.network, encoder)}
     new = [*adapted.head.parameters(), *flow.parameters()]

@@ -1,7 +1,6 @@
 """Train one student of a distillation, judge it against the teacher, and save it."""
 
 import math
-import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -25,7 +24,7 @@ from pcmil.mil.feature_bank import FeatureBank
 from pcmil.mil.model_files import marks_of
 from pcmil.slides.slide import open_slide, slide_on_disk
 from pcmil.slides.tiling import read_tiles
-from pcmil.storage import node_folder, sha256_of, write_bytes, writing
+from pcmil.storage import node_folder, owned_folder, sha256_of, write_bytes, writing
 from pcmil.workflows.distillation_folder import (
     EXAMPLE_FILE,
     DistillationFolder,
@@ -58,9 +57,9 @@ def teach(course: Course, device: str, encoder_weights: Path | None) -> None:
     taught, home = [slide.slide_id for slide in (*train, *val)], course.folder.home(course.student)
     marks = (marks_of(s, course.inputs.info(s.slide_id).identity) for s in (*train, *val))
     seen = sorted(set(course.inputs.seen).union(*marks))
-    with tempfile.TemporaryDirectory(dir=node_folder("distilling")) as scratch:
-        inputs = FeatureBank.build(course.inputs, taught, Path(scratch, "inputs"))
-        targets = FeatureBank.build(course.targets, taught, Path(scratch, "targets"))
+    with owned_folder(str(node_folder("distilling"))) as scratch:
+        inputs = FeatureBank.build(course.inputs, taught, scratch / "inputs")
+        targets = FeatureBank.build(course.targets, taught, scratch / "targets")
         lesson = Lesson(inputs, targets, native.width, train, val, device)
         if encoder_weights:
             curve, guess = _encoder(course, lesson, encoder_weights, seen)

@@ -73,7 +73,7 @@ def test_a_second_encoder_widens_the_base(folder, monkeypatch, hub_weights):
 
 def test_an_adapted_encoder_extracts_what_its_training_measured(folder, monkeypatch):
     monkeypatch.chdir(folder)
-    table = pcmil.distill("cohort.csv", "20x", "distilled", students="encoder", seed=0, epochs=2)
+    table = pcmil.distill("cohort.csv", "20x", "distilled", students="encoder", seed=0, epochs=4)
     home = DistillationFolder("distilled").home(
         DistillationFolder("distilled").record().student("encoder", 0)
     )

@@ -113,7 +113,6 @@ def test_actors_and_half_gpu_trials_spread_to_gpu_nodes_as_they_come(head):
     assert len(files(TRIALS)) == 6
 
 
-@pytest.mark.xfail(reason="Tune does not retry a trial whose worker is lost while it starts")
 def test_a_node_that_is_lost_while_embedding_or_training_changes_no_byte(head):
     sweep, add_node = start_sweep(head)
     for pattern, whole in ((SHARDS, SLIDES), (TRIALS, 6)):
