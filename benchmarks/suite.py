@@ -1,11 +1,11 @@
 """The speed benchmarks, one after another, as one Markdown page. Keep the machine quiet.
 
 python benchmarks/suite.py cpu COHORT STORE [--only verbs,reading] [--cucim PYTHON]
-                           [--lazyslide PYTHON] [--torchmil PYTHON] [--model RUN]
+                           [--lazyslide PYTHON] [--torchmil FOLDER] [--model RUN]
 python benchmarks/suite.py gpu COHORT [--scratch /dev/shm]
 
-COHORT has JPEG slides, labels and outlines, and STORE is its 20x features. Each peer is the
-interpreter of an environment of its own. RUN has a scout. The GPU's rows need no Ray.
+COHORT has JPEG slides, labels and outlines, and STORE is its 20x features. Each peer is
+installed apart, as docs/performance.md says. RUN has a scout. The GPU's rows need no Ray.
 """
 
 import argparse
