@@ -16,6 +16,7 @@ from scipy.stats import norm
 import pcmil
 from pcmil.errors import CohortError, SettingsError, StoreError
 from pcmil.evaluation.band import Band, Scouted, fit_band
+from pcmil.features.shard import Shard
 from pcmil.features.store import Store
 from pcmil.workflows.distillation_folder import DistillationFolder
 
@@ -157,6 +158,19 @@ def test_without_splits_or_a_dataset_left_out_a_run_takes_the_distillations_spli
     assert model.recipe.derived.cap == 5
     with pytest.raises(CohortError, match="were distilled from"):
         pcmil.train(cohort, "out", inputs="direct-mlp", folds=2)
+
+
+def test_derived_features_follow_a_source_shard_that_was_made_again(tmp_path):
+    cohort, fine, coarse = aligned_cohort(tmp_path, slides=8)
+    pcmil.distill(cohort, fine, "out", coarse=coarse, students="none")
+    shard = fine.read("s00")
+    for value in (1, 7):
+        same = np.full_like(shard.features, value)
+        fine.write(Shard.of(fine.recipe, shard.info.slide, shard.corners, same))
+        pcmil.train(cohort, "out", inputs="m16", tissue="complete", epochs=1)
+        (derived,) = map(Store, tmp_path.glob("out/derived/*"))
+        assert (derived.read("s00").features == value).all()
+    assert pcmil.export_features(derived, "h5").parent != pcmil.export_features(fine, "h5").parent
 
 
 @pytest.mark.parametrize(

@@ -102,7 +102,7 @@ def scout(
             native = coarse_source(chosen.recipe, store.weights_path, each)
             update_source(native, slides, session, trust_remote_code)
         _, stores = stores_for(plan, cohort, coarse, session, trust_remote_code, narrow=False)
-    scouting.require_coarse(list(stores.values()))
+    scouting.require_coarse(list(stores.values()), chosen)
     results = complete_run(plan, cohort, stores, folder, in_this_process)
     both = stores[results.winner.settings.store_key], store
     return scouting.fit_scout(chosen, results, both, sensitivity, local_device())

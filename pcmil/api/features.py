@@ -99,4 +99,6 @@ def export_features(store: Store | PathLike, folder: PathLike) -> Path:
     """Write a store in TRIDENT's layout, and return the folder that holds the features."""
     from pcmil.features.export import export_store
 
-    return export_store(Store(store), local_path(folder))
+    if (store := Store(store)).seen:
+        warn("These files will not say which slides they were distilled from. Never test on those.")
+    return export_store(store, local_path(folder))

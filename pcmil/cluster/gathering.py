@@ -88,7 +88,11 @@ def gather_for_zooming(
     )
     near, failures = {request.slide.slide_id: request for request in zoomed}, failures | more
     return [
-        replace(each, zoomed=near.get(each.slide.slide_id))
+        replace(
+            each,
+            seen=chosen.seen(each.slide, each.info.identity) or each.seen,
+            zoomed=near.get(each.slide.slide_id),
+        )
         for each in requests
         if each.slide.slide_id not in failures
     ], failures

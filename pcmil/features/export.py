@@ -6,6 +6,7 @@ import h5py
 import numpy as np
 
 from pcmil.errors import StoreError
+from pcmil.features.adapted import is_adapted
 from pcmil.features.foreign import MPP_AT_1X, TRIDENT_NAMES
 from pcmil.features.shard import Shard
 from pcmil.features.store import Store
@@ -19,8 +20,14 @@ def export_store(store: Store, folder: Path) -> Path:
     recipe = store.recipe
     magnification = MPP_AT_1X / recipe.mpp
     encoder = TRIDENT_NAMES.get(recipe.encoder, recipe.encoder)
+    if is_adapted(encoder):  # its name is a path
+        encoder = f"adapted_{recipe.fingerprint}"
     job = folder / f"{magnification:g}x_{recipe.tile_px}px_{recipe.overlap_px}px_overlap"
+    if recipe.derived:  # its tiles may differ from those of the encoder's own export, too
+        job = job.with_name(f"{job.name}_{recipe.derived.inputs[:100]}_{recipe.fingerprint}")
     features = job / file_name(f"features_{encoder}")
+    if any(store.info(slide_id).slide.zoomed is not None for slide_id in store.slide_ids):
+        raise StoreError(f"{store.path} holds only parts of slides. Export a store of `extract`.")
     targets = {
         slide_id: (
             job / "patches" / f"{file_name(slide_id)}_patches.h5",

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from pcmil.cohort.entry import Slide
@@ -19,6 +20,12 @@ def content_hash(path: Path, store: Store, copy: Path | None = None) -> str:
     """
     files = slide_files(path)
     return remembered(store.notes, files, lambda: sha256_of(slide_files(copy) if copy else files))
+
+
+def share_hashes(slide: Slide, source: Store, target: Store) -> None:
+    """So that a store which is computed from another need not read the slide again."""
+    for path in (path for path in (slide.path, slide.tissue_mask) if path and path.is_file()):
+        remembered(target.notes, slide_files(path), partial(content_hash, path, source))
 
 
 def fresh_shards(slides: Sequence[Slide], store: Store) -> dict[str, ShardInfo]:
@@ -43,6 +50,8 @@ def _fresh_info(slide: Slide, store: Store) -> ShardInfo | None:
             return None
         if info.recipe.imported_from:
             return info
+        if info.lattice.is_coarse and source.fine_tiles is None:
+            return None
         if (slide.tissue_mask is None) != (source.tissue_mask_sha256 is None):
             return None
         inputs = ((slide.path, source.sha256), (slide.tissue_mask, source.tissue_mask_sha256))

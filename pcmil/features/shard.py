@@ -48,6 +48,7 @@ class ShardInfo(Settings):
     tiles: int
     unreadable_tiles: int
     content_sha256: str
+    made_from: str | None = None  # of derived features: a fingerprint of their sources' shards
 
     @property
     def identity(self) -> str:

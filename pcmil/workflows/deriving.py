@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 
@@ -14,10 +14,10 @@ from pcmil.distillation.derived import Predict, derive, derived_recipe, is_predi
 from pcmil.errors import StoreError
 from pcmil.features import encoder
 from pcmil.features.adapted import ADAPTED, ADAPTED_HEAD, WEIGHTS_FILE
-from pcmil.features.freshness import fresh_shards
+from pcmil.features.freshness import fresh_shards, share_hashes
 from pcmil.features.inputs import CONTROLS, terms_of
 from pcmil.features.recipe import Derivation, Recipe, Tissue
-from pcmil.features.shard import Shard
+from pcmil.features.shard import Shard, ShardInfo
 from pcmil.features.store import Store
 from pcmil.features.weights import encoder_of, weights_of
 from pcmil.grid import COARSE_MPP, TILE_MPP, TILE_PX
@@ -152,7 +152,8 @@ class Catalogue:
 def fill(wanted: Sequence[Derived], slides: Sequence[Slide], device: Callable[[], str]) -> None:
     """Compute the shards that are missing or stale. The sources must hold these slides."""
     wanted = list({each.store.path: each for each in wanted}.values())
-    todo = [(each, stale) for each in wanted if (stale := _stale(each, slides))]
+    infos = cache(lambda path: fresh_shards(slides, Store(path)))
+    todo = [(each, stale) for each in wanted if (stale := _stale(each, slides, infos))]
     with ExitStack() as locks:
         for each, _ in todo:
             locks.enter_context(exclusive(each.store.path))
@@ -163,25 +164,31 @@ def fill(wanted: Sequence[Derived], slides: Sequence[Slide], device: Callable[[]
         loaded: dict[str, Predict] = {}
         predictors = [_predictors(each, loaded, device) for each, _ in todo]
         with progress("Deriving", sum(len(stale) for _, stale in todo), "shards") as advance:
-            for name in (slide.slide_id for slide in slides):
+            for slide in slides:
+                name = slide.slide_id
                 read = cache(lambda path, name=name: Store(path).read(name))
                 aligned: dict[str, Aligned] = {}
                 for (each, stale), own in zip(todo, predictors, strict=True):
                     if name in stale:
-                        each.store.write(derive(each.recipe, _aligned(each, read, aligned), own))
+                        shard = derive(each.recipe, _aligned(each, read, aligned), own)
+                        info = shard.info.model_copy(update={"made_from": stale[name]})
+                        share_hashes(slide, each.sources[NATIVE].store, each.store)
+                        each.store.write(replace(shard, info=info))
                         advance(1)
 
 
-def _stale(derived: Derived, slides: Sequence[Slide]) -> set[str]:
-    store, native = derived.store, derived.sources[NATIVE].store
+def _stale(
+    derived: Derived, slides: Sequence[Slide], infos: Callable[[Path], Mapping[str, ShardInfo]]
+) -> dict[str, str]:
+    """By slide, what each shard that has to be computed is to be made from."""
+    store, sources = derived.store, [infos(each.store.path) for each in derived.sources.values()]
     is_same = store.exists and store.recipe == derived.recipe
-    fresh = fresh_shards(slides, store) if is_same else {}
-    # A slide that has been archived can no longer show that it changed.
-    archived = [
-        s.slide_id for s in slides if s.slide_id in fresh and not (s.path and s.path.exists())
-    ]
-    changed = {name for name in archived if fresh[name].slide != native.info(name).slide}
-    return {slide.slide_id for slide in slides} - fresh.keys() | changed
+    fresh, stale = fresh_shards(slides, store) if is_same else {}, {}
+    for name in (slide.slide_id for slide in slides):
+        own = [(each[name].content_sha256, each[name].slide.model_dump()) for each in sources]
+        if name not in fresh or fresh[name].made_from != fingerprint(own):
+            stale[name] = fingerprint(own)
+    return stale
 
 
 def _aligned(derived: Derived, read: Callable[[Path], Shard], made: dict[str, Aligned]) -> Aligned:

@@ -70,7 +70,7 @@ def plan_distillation(
         recipe=teacher.recipe,
         setup=settings.setup,
         roles=(earlier.roles if earlier else {}) | roles,
-        taught_by=list(dict.fromkeys(s.dataset for s in placed if s.split != "left out")),
+        taught_by=list(dict.fromkeys(s.dataset for s in placed if s.split in ("train", "val"))),
         data=data,
         students=list({(each.name, each.seed): each for each in students}.values()),
     )

@@ -66,8 +66,13 @@ def require_scoutable(model: Chosen) -> None:
         )
 
 
-def require_coarse(stores: Sequence[Store]) -> None:
+def require_coarse(stores: Sequence[Store], model: Chosen) -> None:
     for recipe in (store.recipe for store in stores):
+        if recipe.min_tissue != model.recipe.min_tissue:
+            raise SettingsError(
+                f"The 5x features have a --min-tissue of {recipe.min_tissue}, and the model's have "
+                f"{model.recipe.min_tissue}. Distil from the model's own store."
+            )
         derived = recipe.derived
         if (
             recipe.mpp != COARSE_MPP
