@@ -99,6 +99,7 @@ def export_features(store: Store | PathLike, folder: PathLike) -> Path:
     """Write a store in TRIDENT's layout, and return the folder that holds the features."""
     from pcmil.features.export import export_store
 
-    if (store := Store(store)).seen:
+    store = Store(store)
+    if store.seen:
         warn("These files will not say which slides they were distilled from. Never test on those.")
     return export_store(store, local_path(folder))
