@@ -47,9 +47,10 @@ def slides(count):
 
 
 def biopsies(count):
+    """The large slides hold half as many tiles in all, so compare the rates."""
     for shape, slides in (
         (BIOPSY, count),
-        (LARGE, round(count * np.prod(BIOPSY) / np.prod(LARGE))),
+        (LARGE, round(count * np.prod(BIOPSY) / np.prod(LARGE) / 2)),
     ):
         with scratch_folder():
             write_cohort(Path(), max(slides, 1), *shape)

@@ -158,7 +158,7 @@ def test_an_automatic_split_is_saved_and_used_to_evaluate(planted):
 def test_a_model_refuses_to_be_tested_on_its_own_patients_or_other_features(planted, tmp_path):
     cohort, store = planted
     model = pcmil.train(cohort, store, epochs=1)
-    with pytest.raises(CohortError, match="trained or validated on s00"):
+    with pytest.raises(CohortError, match="or distilled on s00"):
         model.evaluate(
             write_cohort("t.csv", [r | {"split": "test"} for r in read_rows(cohort)]), store
         )

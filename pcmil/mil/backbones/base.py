@@ -121,7 +121,6 @@ def dropout_mask(shape: Sequence[int], rate: float, dtype: torch.dtype) -> torch
     """On a CPU torch draws one random number an element. This cuts each draw into four."""
     count = math.prod(shape)
     draws = torch.empty(math.ceil(count / 4), dtype=torch.int64).random_(-(2**63), None)
-    levels = draws.numpy().view("int16")[:count].reshape(shape)
-    # NumPy compares ten times as fast, and torch converts bytes five times as fast as booleans.
-    kept = (levels >= round(rate * 2**16) - 2**15).view("uint8")
-    return torch.from_numpy(kept).to(dtype).div_(1 - rate)
+    levels = draws.view(torch.int16)[:count].view(*shape)
+    kept = torch.empty(shape, dtype=dtype)  # comparing into it is far faster than via booleans
+    return torch.ge(levels, round(rate * 2**16) - 2**15, out=kept).div_(1 - rate)
