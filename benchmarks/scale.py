@@ -47,10 +47,9 @@ def slides(count):
 
 
 def biopsies(count):
-    """The large slides hold half as many tiles in all, so compare the rates."""
     for shape, slides in (
         (BIOPSY, count),
-        (LARGE, round(count * np.prod(BIOPSY) / np.prod(LARGE) / 2)),
+        (LARGE, round(count * np.prod(BIOPSY) / np.prod(LARGE))),
     ):
         with scratch_folder():
             write_cohort(Path(), max(slides, 1), *shape)
