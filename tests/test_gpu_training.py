@@ -27,7 +27,7 @@ NAMES = [name for name in BUILT_IN if name != FEATHER]  # which is the class of 
 UNORDERED = ("transmil", "rrt-nystrom", "transformer", "ilra")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
-NO_DROPOUT = {"dropout": 0, "input_dropout": 0}
+NO_CHANCE = {"dropout": 0, "input_dropout": 0, "gradient": "exact"}
 
 
 class Study:
@@ -125,7 +125,7 @@ def assert_padding_changes_nothing(study, device, monkeypatch, **own):
     found = []
     for kind in (Learner, GraphedLearner):
         monkeypatch.setattr(training, "learner_for", kind)
-        _, table, losses = study.run(device, **NO_DROPOUT, **own)
+        _, table, losses = study.run(device, **NO_CHANCE, **own)
         found.append([*losses, *logits_of(table).ravel()])
     np.testing.assert_allclose(*found, rtol=1e-3, atol=1e-3)
 
@@ -183,7 +183,7 @@ def test_replaying_graphs_changes_no_bit_even_of_dropout(large, own, monkeypatch
 
 @needs_gpu
 def test_bfloat16_training_stays_close_to_a_cpus(regional):
-    ours, plain = (regional.run(device, epochs=3, **NO_DROPOUT) for device in ("cuda", "cpu"))
+    ours, plain = (regional.run(device, epochs=3, **NO_CHANCE) for device in ("cuda", "cpu"))
     np.testing.assert_allclose(ours[2], plain[2], rtol=0.03)
     np.testing.assert_allclose(logits_of(ours[1]), logits_of(plain[1]), atol=0.1)
 

@@ -72,7 +72,7 @@ class TrainSettings(SharedSettings):
     input_dropout: float = Field(default=0.1, ge=0, le=0.9)
     balance: Literal["context", "pooled", "none"] = "context"
     standardize: bool = True
-    gradient: Literal["exact", "sampled"] = "exact"
+    gradient: Literal["exact", "sampled"] = "sampled"
 
     @field_validator("balance", "gradient", mode="before")
     @classmethod
