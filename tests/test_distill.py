@@ -238,15 +238,15 @@ def test_the_band_keeps_a_cancer_slide_whose_only_sign_is_faint():
 @pytest.mark.parametrize(
     ("logits", "tiles", "zoomed"),
     [
-        ([-2, -1, 1, 2], [256] * 4, [1, 2]),
+        ([-2, -1, 1, 3, 2], [256] * 5, [1, 2, 3]),
         ([-3, -2, -5], [256, 256, 3], []),
-        ([-3, 2, 5], [256, 256, 3], [2]),
+        ([2, 3, 5], [256, 256, 3], [1, 2]),
         ([-3, -2, 5], [256, 256, 3], [1, 2]),
         ([5], [3], [0]),
     ],
 )
 def test_a_sliver_is_neither_called_unseen_nor_left_to_decide_a_slide(logits, tiles, zoomed):
-    doubted = Band(low=-1, high=1).doubts(np.array(logits, float), np.array(tiles))
+    doubted = Band(low=-1, high=1).triage(np.array(logits, float), np.array(tiles)).doubted
     assert np.flatnonzero(doubted).tolist() == zoomed
 
 
@@ -295,6 +295,20 @@ def test_fast_prediction_gives_the_20x_models_own_scores_where_it_zooms(with_sco
         }
     assert 1 in marks
     assert pd.read_parquet(f"fast/attention/{name}.parquet")["attention"].sum() == pytest.approx(1)
+
+
+def test_a_scout_that_is_sure_of_a_whole_benign_slide_is_overruled(with_scout, tmp_path):
+    folder = with_scout[0]
+    coarse = Store(shutil.copytree(folder / "5x", tmp_path / "5x"))
+    for name in ("s14", "s15"):  # benign and cancer, which now look alike at 5x
+        shard = coarse.read(name)
+        alarming = np.zeros_like(shard.features)
+        alarming[:, :4] = 9
+        coarse.write(Shard.of(coarse.recipe, shard.info.slide, shard.corners, alarming))
+    given = [folder / "cohort.csv", folder / "20x", coarse]
+    table = pcmil.predict(folder / "model", given, split="test", fast=True).set_index("slide_id")
+    assert table.loc[["s14", "s15"], "decision"].tolist() == ["benign", "cancer"]
+    assert table.loc[["s14", "s15"], "zoomed_tiles"].tolist() == [576, 256]
 
 
 def test_fast_prediction_needs_a_scout_of_this_very_model(with_scout, tmp_path):

@@ -73,29 +73,33 @@ def gather_for_zooming(
     requests, failures = gather_features(
         scout.chosen, replace(inputs, stores=lenders), embedding.beside("predicted-5x"), session
     )
-    cascade, doubted = scout.cascade(chosen.folders, local_device()), []
-    for slide, store in ((request.slide, request.store) for request in requests):
-        try:
-            if len(regions := cascade.doubted(store.read(slide.slide_id))):
-                doubted.append(replace(slide, zoomed=as_runs(regions)))
-        except Exception as error:  # whatever it was, the other slides are still wanted
-            failures[slide.slide_id] = reason_for(error)
-            complain(f"{slide.slide_id} failed: {failures[slide.slide_id]}")
-    say(f"{len(doubted):,} of {len(requests):,} slides have regions to see at 20x.")
+    cascade = scout.cascade(chosen.folders, local_device())
     others = [store for store in inputs.stores if store not in lenders]
-    zoomed, more = gather_features(
-        chosen, Inputs(doubted, others, {}), embedding.beside(".zoomed"), session
-    )
-    near, failures = {request.slide.slide_id: request for request in zoomed}, failures | more
-    return [
-        replace(
-            each,
-            seen=chosen.seen(each.slide, each.info.identity) or each.seen,
-            zoomed=near.get(each.slide.slide_id),
+    found = {
+        each.slide.slide_id: replace(
+            each, seen=chosen.seen(each.slide, each.info.identity) or each.seen
         )
         for each in requests
-        if each.slide.slide_id not in failures
-    ], failures
+    }
+    names = list(found)
+    for folder, what in ((".zoomed", "regions"), (".zoomed-again", "more")):
+        wanted = []
+        for name in names:
+            try:
+                shards = [each.read() for each in (found[name], *found[name].zoomed)]
+                if len(regions := cascade.to_zoom(*shards)):
+                    wanted.append(replace(found[name].slide, zoomed=as_runs(regions)))
+            except Exception as error:  # whatever it was, the other slides are still wanted
+                failures[name] = reason_for(error)
+                complain(f"{name} failed: {failures[name]}")
+        say(f"{len(wanted):,} of {len(found):,} slides have {what} to see at 20x.")
+        zoomed, failed = gather_features(
+            chosen, Inputs(wanted, others, {}), embedding.beside(folder), session
+        )
+        names, failures = [each.slide.slide_id for each in zoomed], failures | failed
+        for name, each in zip(names, zoomed, strict=True):
+            found[name] = replace(found[name], zoomed=(*found[name].zoomed, each))
+    return [each for name, each in found.items() if name not in failures], failures
 
 
 def _embed(

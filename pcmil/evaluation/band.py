@@ -17,18 +17,25 @@ class Band(Settings):
     low: float
     high: float
 
-    def doubts(self, logits: np.ndarray, tiles: np.ndarray) -> np.ndarray:
+    def triage(self, logits: np.ndarray, tiles: np.ndarray) -> "Triage":
         """Of a slide's regions, given how many 20x tiles each holds.
 
         A sliver at the tissue's edge is mostly glass at 5x, so it is never called unseen.
         """
         is_sliver = tiles < SLIVER_TILES
-        is_cancer = (logits > self.high) & ~is_sliver
-        doubted = (logits >= self.low) & ~is_cancer
-        if 0 < tiles[doubted].sum() < SLIVER_TILES and not (is_cancer.any() or is_sliver.all()):
-            # They would decide the slide alone, and are too few for the 20x model to judge one by.
-            doubted[np.where(is_sliver, -np.inf, logits).argmax()] = True
-        return doubted
+        called = (logits > self.high) & ~is_sliver
+        doubted = (logits >= self.low) & ~called
+        top = int(np.where(is_sliver, -np.inf, logits).argmax())
+        # Slivers alone are too few tiles for the 20x model to judge a slide by.
+        if called.any() or (0 < tiles[doubted].sum() < SLIVER_TILES and not is_sliver.all()):
+            doubted[top], called[top] = True, False
+        return Triage(doubted, called, top)
+
+
+class Triage(NamedTuple):
+    doubted: np.ndarray
+    called: np.ndarray  # cancer, unseen: but only if 20x agrees about the `top` one
+    top: int
 
 
 class Scouted(NamedTuple):

@@ -1,5 +1,6 @@
 """Fast prediction: a scout scores every region at 5x, and the 20x model those that it doubts."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +13,8 @@ from pcmil.mil.ensemble import Ensemble, RegionReadout, SlidePrediction, cancer_
 from pcmil.mil.regions import all_regions
 from pcmil.mil.tasks.base import Readout
 
+_UNREADABLE = "Part of its tissue could not be read. Predict it without --fast."
+
 
 @dataclass(frozen=True)
 class Cascade:
@@ -19,25 +22,33 @@ class Cascade:
     fine: Ensemble
     band: Band
 
-    def doubted(self, coarse: Shard) -> np.ndarray:
-        """The (column, row) of the regions to zoom in on."""
-        return self._doubted(coarse, self.scout.predict(coarse))
+    def to_zoom(self, coarse: Shard, first: Shard | None = None) -> np.ndarray:
+        """The (column, row) of the regions to see first, or, given those, of any to see next."""
+        doubted, called, top = self._triage(coarse, self.scout.predict(coarse))
+        return self._unconfirmed(called, top, first) if first else doubted
 
-    def predict(self, coarse: Shard, fine: Shard | None) -> tuple[Shard, SlidePrediction]:
-        """Return the slide's 20x tiles too, without features, as what the prediction is laid on.
+    def predict(self, coarse: Shard, fine: Sequence[Shard]) -> tuple[Shard, SlidePrediction]:
+        """`fine` holds what `to_zoom` asked for. Return the 20x tiles too, without features.
 
         A bag that is partly zoomed is cancer if either part is. The scout speaks for its part by
         its most suspect region, since only regions' scores are known to be safe outside the band.
         """
         scouted, tiles = self.scout.predict(coarse), _fine_tiles(coarse)
-        doubted, lattice = self._doubted(coarse, scouted), tiles.info.lattice
-        is_zoomed = _lie_in(tiles, doubted)
-        near = fine and fine.where(_lie_in(fine, doubted))
         if not len(tiles.corners):
             return tiles, scouted
-        if len(doubted) and not (near and len(near.corners)):
-            raise SlideError("The regions in doubt gave no 20x tile. Predict it without --fast.")
-        zoomed, regions = self.fine.predict(near) if near and len(doubted) else None, {}
+        (doubted, called, top), zoomed, regions = self._triage(coarse, scouted), None, {}
+        if len(doubted):
+            more = self._unconfirmed(called, top, fine[0])
+            near = [_only(fine[0], doubted), _only(fine[-1], more)]
+            corners, features = (
+                np.concatenate([getattr(each, name) for each in near])
+                for name in ("corners", "features")
+            )
+            if not len(corners):
+                raise SlideError(_UNREADABLE)
+            info, doubted = fine[0].info, np.concatenate([doubted, more])
+            zoomed = self.fine.predict(Shard.of(info.recipe, info.slide, corners, features))
+        is_zoomed, lattice = _lie_in(tiles, doubted), tiles.info.lattice
         for context in ("slide", *REGION_UM):
             parts = [_far(scouted, context, doubted), *([_near(zoomed, context)] if zoomed else [])]
             if context == "slide":
@@ -56,18 +67,30 @@ class Cascade:
         attention = shares / np.bincount(parents + 1)[parents + 1]
         return tiles, SlidePrediction(whole | cancer_mm2(regions, lattice), regions, attention)
 
-    def _doubted(self, coarse: Shard, scouted: SlidePrediction) -> np.ndarray:
-        """A region in which a 5x tile could not be read is in doubt too."""
-        tiles = _fine_tiles(coarse)
-        lattice, regions = tiles.info.lattice, scouted.regions.get(ZOOMED_CONTEXT)
-        seen = coarse.info.lattice.cells(coarse.corners)
-        is_unseen = find_cells(seen, lattice.cells(tiles.corners) // ZOOM) < 0
-        cells = [lattice.regions(tiles.corners[is_unseen], ZOOMED_CONTEXT)]
-        if regions:
-            owners = find_cells(regions.cells, lattice.regions(tiles.corners, ZOOMED_CONTEXT))
-            sizes = np.bincount(owners + 1, minlength=len(regions.cells) + 1)[1:]
-            cells.append(regions.cells[self.band.doubts(regions.values["logit"], sizes)])
-        return np.unique(np.concatenate(cells), axis=0)
+    def _triage(
+        self, coarse: Shard, scouted: SlidePrediction
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """A `Triage`, as cells. A region in which a 5x tile could not be read is in doubt too."""
+        tiles, regions = _fine_tiles(coarse), scouted.regions.get(ZOOMED_CONTEXT)
+        lattice, seen = tiles.info.lattice, coarse.info.lattice.cells(coarse.corners)
+        own = lattice.regions(tiles.corners, ZOOMED_CONTEXT)
+        unseen = own[find_cells(seen, lattice.cells(tiles.corners) // ZOOM) < 0]
+        if not regions:
+            return np.unique(unseen, axis=0), own[:0], own[:0]
+        cells = regions.cells
+        sizes = np.bincount(find_cells(cells, own) + 1, minlength=len(cells) + 1)[1:]
+        found = self.band.triage(regions.values["logit"], sizes)
+        doubted = np.unique(np.concatenate([unseen, cells[found.doubted]]), axis=0)
+        return doubted, cells[found.called & (find_cells(doubted, cells) < 0)], cells[[found.top]]
+
+    def _unconfirmed(self, called: np.ndarray, top: np.ndarray, first: Shard) -> np.ndarray:
+        """All that the scout called, unless 20x finds cancer where the scout was surest.
+
+        On tissue unlike its training, a 5x model can be sure of a whole benign slide.
+        """
+        checked = self.fine.predict(_only(first, top)).regions if len(called) else {}
+        is_confirmed = bool(checked) and checked[ZOOMED_CONTEXT].values["called"].all()
+        return called[:0] if is_confirmed else called
 
 
 Part = tuple[np.ndarray, Readout]  # for each score, the region of a context that it speaks for
@@ -83,6 +106,10 @@ def _fine_tiles(coarse: Shard) -> Shard:
 
 def _lie_in(shard: Shard, regions: np.ndarray) -> np.ndarray:
     return find_cells(regions, shard.info.lattice.regions(shard.corners, ZOOMED_CONTEXT)) >= 0
+
+
+def _only(shard: Shard, regions: np.ndarray) -> Shard:
+    return shard.where(_lie_in(shard, regions))
 
 
 def _far(scouted: SlidePrediction, context: str, doubted: np.ndarray) -> Part:
@@ -118,5 +145,5 @@ def _most_suspect(cells: np.ndarray, parts: list[Part]) -> Readout:
     order = np.lexsort((-values["probability"], ~values["called"], owners))
     spoken_for, firsts = np.unique(owners[order], return_index=True)
     if not np.array_equal(spoken_for, np.arange(len(cells))):
-        raise SlideError("Part of its tissue could not be read. Predict it without --fast.")
+        raise SlideError(_UNREADABLE)
     return {name: each[order[firsts]] for name, each in values.items()}

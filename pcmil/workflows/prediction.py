@@ -33,7 +33,7 @@ class Request:
     store: Store
     info: ShardInfo
     seen: str
-    zoomed: "Request | None" = None  # in fast prediction, for the regions that 5x left in doubt
+    zoomed: tuple["Request", ...] = ()  # in fast prediction, one for each look at 20x
 
     def read(self) -> Shard:
         return self.store.read(self.slide.slide_id)
@@ -55,7 +55,7 @@ class Predictor:
     def made_from(self, request: Request) -> tuple[str, str | None]:
         """Fingerprints for the numbers, and for the maps if any are wanted."""
         slide = request.slide
-        infos = [each.info.model_dump() for each in (request, request.zoomed) if each]
+        infos = [each.info.model_dump() for each in (request, *request.zoomed)]
         numbers = fingerprint(self.model, *infos, slide.label, request.seen)
         if not self.maps:
             return numbers, None
@@ -73,9 +73,7 @@ class Predictor:
         self.folder.begin(slide.slide_id, self.model, bool(self.maps))
         shard = request.read()
         if isinstance(models, Cascade):
-            shard, prediction = models.predict(
-                shard, request.zoomed.read() if request.zoomed else None
-            )
+            shard, prediction = models.predict(shard, [each.read() for each in request.zoomed])
         else:
             prediction = models.predict(shard)
         regions, attention = self.folder.files(slide.slide_id, maps=False)

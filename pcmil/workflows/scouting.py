@@ -128,5 +128,5 @@ def fit_scout(
         {"slide_id": name, "decision": fast.values["decision"], "full_decision": decisions[name]}
         | {"tiles": tiles.info.tiles, "zoomed_tiles": fast.values["zoomed_tiles"]}
         for name in slides
-        for tiles, fast in [cascade.predict(*(store.read(name) for store in stores))]
+        for tiles, fast in [cascade.predict(stores[0].read(name), [stores[1].read(name)])]
     )

@@ -132,5 +132,6 @@ def test_fast_prediction_embeds_only_the_zoomed_regions_of_slides(folder, cli, m
     assert cli("predict", *given, "20x", "--out", "full")[0] == 0
     fast, full = (pd.read_csv(f"{name}/predictions.csv") for name in ("fast", "full"))
     assert fast["decision"].tolist() == full["decision"].tolist()
-    zoomed = pcmil.Store("fast/.zoomed")
-    assert sum(zoomed.info(name).tiles for name in zoomed.slide_ids) == fast["zoomed_tiles"].sum()
+    looks = [pcmil.Store(path) for path in Path("fast").glob(".zoomed*")]
+    embedded = sum(store.info(name).tiles for store in looks for name in store.slide_ids)
+    assert 0 < embedded == fast["zoomed_tiles"].sum()
