@@ -9,7 +9,7 @@ from typing import Any
 
 import pandas as pd
 
-from pcmil.cluster.mlflow_setup import configure_mlflow, tracking_uri
+from pcmil.cluster.mlflow_setup import configure_mlflow, database_file, tracking_uri
 from pcmil.errors import PcmilError, StoreError, reason_for
 from pcmil.mil.model_files import RECORD_FILE, WEIGHTS_FILE
 from pcmil.storage import PathLike, location, sha256_of
@@ -92,7 +92,7 @@ def _load_pyfunc(path: str) -> _Served:
 def _connect() -> tuple[Any, Any]:
     configure_mlflow()
     uri = tracking_uri()
-    if uri.startswith("sqlite:///") and not Path(uri.removeprefix("sqlite:///")).exists():
+    if (database := database_file()) and not database.exists():
         raise StoreError(f"There is no MLflow database at {uri}. Set MLFLOW_TRACKING_URI.")
     import mlflow
 

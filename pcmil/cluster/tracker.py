@@ -6,21 +6,46 @@ command again fills in what is missing.
 
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
-from pcmil.cluster.mlflow_setup import configure_mlflow, experiment_name, tracking_uri
-from pcmil.errors import reason_for
+from pcmil.cluster.mlflow_setup import (
+    configure_mlflow,
+    database_file,
+    experiment_name,
+    tracking_uri,
+)
+from pcmil.errors import StorageError, reason_for
 from pcmil.reports.console import warn
-from pcmil.storage import fingerprint, staged
+from pcmil.storage import fingerprint, staged, stamp, write_bytes
 
 MAX_NOTE_CHARACTERS = 8000
 RUNS_A_PAGE = 100  # each comes with all its metrics
+_NOTE = ".mirrored"
 
 Point = tuple[str, float, int]  # a metric, its value and its step
+
+
+def is_known_mirrored(folder: Path, state: str) -> bool:
+    """Whether a database on a disk is as it was when it got `state`. MLflow is slow to import."""
+    with suppress(OSError):
+        return (folder / _NOTE).read_text() == _mirrored(folder, state)
+    return False
+
+
+def note_mirrored(folder: Path, state: str) -> None:
+    with suppress(OSError, StorageError):
+        if mark := _mirrored(folder, state):
+            write_bytes(folder / _NOTE, mark.encode(), durable=False)
+
+
+def _mirrored(folder: Path, state: str) -> str | None:
+    database = database_file()
+    places = str(folder), str(database), experiment_name()
+    return fingerprint(places, stamp([database]), state) if database else None
 
 
 class Tracker:
@@ -85,14 +110,12 @@ class Tracker:
         configure_mlflow()
         from mlflow import MlflowClient
 
-        uri = tracking_uri()
-        if uri.startswith("sqlite:///"):
-            database = Path(uri.removeprefix("sqlite:///")).resolve()
+        if database := database_file():
             with FileLock(f"{database}.lock"):  # MLflow creates its tables without one
                 self.client = MlflowClient(f"sqlite:///{database}")
                 self._experiment = self._find_experiment((database.parent / "mlartifacts").as_uri())
         else:
-            self.client = MlflowClient(uri)
+            self.client = MlflowClient(tracking_uri())
             self._experiment = self._find_experiment(None)
 
     def _find_runs(self, title: str, key: str) -> None:

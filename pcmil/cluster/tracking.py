@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import cached_property
 
-from pcmil.cluster.tracker import Point, Tracker
+from pcmil.cluster.tracker import Point, Tracker, is_known_mirrored, note_mirrored
 from pcmil.errors import PcmilError
 from pcmil.storage import fingerprint
 from pcmil.workflows import summary
@@ -23,7 +24,10 @@ from pcmil.workflows.run_folder import (
 class Mirror:
     def __init__(self, folder: RunFolder) -> None:
         self._folder, self._run = folder, folder.record()
-        self._tracker = Tracker(folder.path, self._run.title, self._run.data)
+
+    @cached_property
+    def _tracker(self) -> Tracker:
+        return Tracker(self._folder.path, self._run.title, self._run.data)
 
     @property
     def run_id(self) -> str:
@@ -41,6 +45,7 @@ class Mirror:
     @contextmanager
     def in_background(self) -> Iterator[Callable[[RunRecord, Trial], object]]:
         """Yield a `log_trial` that keeps no worker waiting. `log_results` does what it has not."""
+        _ = self._tracker  # now, so that the run shows from its start, and on this thread
         thread = ThreadPoolExecutor(1)
         try:
             yield lambda run, trial: thread.submit(self.log_trial, run, trial)
@@ -48,11 +53,18 @@ class Mirror:
             thread.shutdown(cancel_futures=True)
 
     def log_results(self, results: Results, report: ReportRecord) -> None:
+        note = summary.markdown(results, report)
+        state = fingerprint(report.source, report.files, note)
+        if is_known_mirrored(self._folder.path, state):
+            return
         for trial in results.records:
             self.log_trial(results.run, trial)
         if self._tracker.is_up:
             with self._tracker.attempt():
-                self._log_results(results, report)
+                if not self._tracker.has_state(state):
+                    self._log_results(results, report)
+                    self._tracker.conclude(state, note, results.is_whole)
+                note_mirrored(self._folder.path, state)
 
     def _log_trial(self, trial: Trial, record: TrialRecord) -> None:
         tags = {"stage": trial.stage, "pruned": str(record.pruned).lower()}
@@ -66,9 +78,7 @@ class Mirror:
         self._tracker.log_child(trial.id, self._run.label(trial), tags, points, params)
 
     def _log_results(self, results: Results, report: ReportRecord) -> None:
-        tracker, note = self._tracker, summary.markdown(results, report)
-        if tracker.has_state(state := fingerprint(report.source, report.files, note)):
-            return
+        tracker = self._tracker
         tracker.log(tracker.parent, _final_points(results.records[results.winner]), {})
         tracker.client.set_tag(tracker.parent, "encoder", self._encoder_of(results.winner))
         tracker.client.set_tag(tracker.parent, "best", self._run.label(results.winner))
@@ -76,7 +86,6 @@ class Mirror:
         best = [f"best/{path.name}" for path in self._folder.best.glob("*")]
         for name in ("run.json", *tables, *report.files, *best):
             tracker.log_file(name)
-        tracker.conclude(state, note, results.is_whole)
 
     def _encoder_of(self, trial: Trial) -> str:
         return self._run.encoders[trial.settings.store_key or ""]
