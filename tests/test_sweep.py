@@ -153,3 +153,15 @@ def test_with_mlflow_down_the_run_finishes_and_is_mirrored_later(arguments, monk
     )
     assert len(runs_in("elsewhere.db")[2]) == 1
     assert not Path("mlflow.db").exists()
+
+
+def test_a_rerun_leaves_mlflow_alone_unless_its_database_has_changed(tmp_path, monkeypatch):
+    cohort, store = planted_cohort(tmp_path / "own", slides=8)
+    pcmil.train(cohort, store, "run", epochs=1)
+    with monkeypatch.context() as patch:
+        patch.setattr("pcmil.cluster.tracking.Tracker", lambda *_: pytest.fail("it connected"))
+        pcmil.train(cohort, store, "run", epochs=1)
+    client, _, (child,) = runs_in("mlflow.db")
+    client.delete_run(child.info.run_id)
+    pcmil.train(cohort, store, "run", epochs=1)
+    assert [run.info.run_name for run in runs_in("mlflow.db")[2]] == [child.info.run_name]

@@ -66,7 +66,7 @@ def outputs(folder):
         str(path.relative_to(folder)): path.read_bytes()
         for path in files
         if path.is_file()
-        and path.name not in ("run.json", ".lock")
+        and path.name not in ("run.json", ".lock", ".mirrored")
         and ".checked" not in path.parts
     }
 
