@@ -10,6 +10,8 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 # With fewer channels the transforms cost what the multiplications save.
 MIN_WINOGRAD_CHANNELS = 64
+# Below this, the last maps are smaller than one of its blocks.
+MIN_WINOGRAD_INPUT_PX = 128
 # The transforms are bound by memory, so large maps go a few at a time to stay in the cache.
 PIXELS_AT_ONCE = 56 * 56
 
@@ -34,7 +36,7 @@ _OUTPUT = ((1, 1, 1, 1, 1, 0), (0, 1, -1, 2, -2, 0), (0, 1, 1, 4, 4, 0), (0, 1, 
 _POINT_ONE_ONE = 7  # the one term of 36 that every output adds once
 
 
-def speed_up_convolutions(network: nn.Module) -> None:
+def speed_up_convolutions(network: nn.Module, input_px: int = 224) -> None:
     """In place. Assumes that a batch norm declared right after a convolution also runs there."""
     for parent in list(network.modules()):
         children = list(parent.named_children())
@@ -42,7 +44,8 @@ def speed_up_convolutions(network: nn.Module) -> None:
             if type(layer) is nn.Conv2d and type(following) is nn.BatchNorm2d:
                 fused = fuse_conv_bn_eval(layer, following)
                 fused.weight.data = fused.weight.data.contiguous(memory_format=torch.channels_last)
-                setattr(parent, name, WinogradConvolution(fused) if _suits(fused) else fused)
+                suits = input_px >= MIN_WINOGRAD_INPUT_PX and _suits(fused)
+                setattr(parent, name, WinogradConvolution(fused) if suits else fused)
                 setattr(parent, next_name, nn.Identity())
 
 

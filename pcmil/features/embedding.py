@@ -22,7 +22,7 @@ from pcmil.grid import TILE_PX
 from pcmil.storage import PathLike, location
 
 # On a CPU a small batch stays in the cache.
-PLAIN_BATCH_TILES = 8
+PLAIN_BATCH_TILES, OF_INPUT_PX = 8, 224
 TUNED_BATCH_TILES = 128
 # GPU libraries plan anew for each shape, so a short batch is filled up to a multiple of this.
 TUNED_BATCH_STEP = 16
@@ -66,13 +66,15 @@ class Embedder:
         self._encoder, self._input_px, self._device = encoder, input_px, torch.device(device)
         self._on_gpu = self._device.type == "cuda"
         self._precision = getattr(torch, encoder.gpu_precision if self._on_gpu else "float32")
-        self._batch_tiles = TUNED_BATCH_TILES if tuned else PLAIN_BATCH_TILES
+        self._batch_tiles = TUNED_BATCH_TILES
+        if not tuned:  # smaller images would spend their time fetching the weights
+            self._batch_tiles = PLAIN_BATCH_TILES * max((OF_INPUT_PX // input_px) ** 2, 1)
         self._batch_step, self._turn = TUNED_BATCH_STEP if tuned else 1, threading.Lock()
         self._copying = torch.cuda.Stream(self._device) if tuned and self._on_gpu else None
         self._prepare = Preprocessing(encoder, input_px).to(device)
         self._blocks = speed_up_blocks(network, encoder.pooling == "class token")
         if not self._on_gpu and re.fullmatch(r"resnet\d*(\..*)?", encoder.architecture):
-            speed_up_convolutions(network)
+            speed_up_convolutions(network, input_px)
         # Autocast would convert these for every batch. Norms and sums stay in float32.
         for layer in network.modules():
             if tuned and type(layer) is nn.Linear:
