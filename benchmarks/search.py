@@ -22,10 +22,11 @@ from pcmil.cluster.proposals import propose
 from pcmil.features.shard import Shard
 from pcmil.mil.backbones import abmil
 from pcmil.workflows.experiment import prepare
+from pcmil.workflows.job import Job
 from pcmil.workflows.run_folder import RunFolder
 from pcmil.workflows.search import Search
 from pcmil.workflows.sweep_file import find_sweep, plan_sweep
-from pcmil.workflows.trial import Job, build_banks, run_trial
+from pcmil.workflows.trial import build_banks, run_trial
 
 WIDTH, LR = 64, 8e-4
 METHODS = {

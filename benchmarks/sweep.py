@@ -37,9 +37,10 @@ from pcmil.mil.gpu import features_on
 from pcmil.mil.tasks.binary import Binary
 from pcmil.workflows.bag_counts import count_bags, describe_counts
 from pcmil.workflows.experiment import Experiment, FeatureSet
+from pcmil.workflows.job import Job
 from pcmil.workflows.run_folder import RunFolder
 from pcmil.workflows.sweep_file import find_sweep, plan_sweep
-from pcmil.workflows.trial import Job, run_trial
+from pcmil.workflows.trial import run_trial
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 LATTICE = Lattice(PAPER_TILE_UM, TILE_MPP)

@@ -19,8 +19,9 @@ from pcmil.mil.model import Model
 from pcmil.mil.network import Network
 from pcmil.mil.settings import TrainSettings
 from pcmil.workflows.experiment import prepare
+from pcmil.workflows.job import Job
 from pcmil.workflows.run_folder import PREDICTIONS_FILE, RunFolder
-from pcmil.workflows.trial import Job, build_banks, run_trial
+from pcmil.workflows.trial import build_banks, run_trial
 
 NAMES = [name for name in BUILT_IN if name != FEATHER]  # which is the class of abmil
 # torch's fused attention sums their gradients in no fixed order, so they repeat only to rounding.

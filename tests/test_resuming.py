@@ -14,7 +14,8 @@ from pcmil.mil.backbones.abmil import PlainABMIL
 from pcmil.mil.learners import GraphedLearner, Learner
 from pcmil.storage import location, remove_tree
 from pcmil.workflows import resuming
-from pcmil.workflows.trial import Job, run_trial
+from pcmil.workflows.job import Job
+from pcmil.workflows.trial import run_trial
 
 
 @pytest.fixture(scope="module")

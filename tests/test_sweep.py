@@ -2,6 +2,8 @@
 
 import json
 import socket
+import subprocess
+import sys
 from pathlib import Path
 
 import pandas as pd
@@ -165,3 +167,11 @@ def test_a_rerun_leaves_mlflow_alone_unless_its_database_has_changed(tmp_path, m
     client.delete_run(child.info.run_id)
     pcmil.train(cohort, store, "run", epochs=1)
     assert [run.info.run_name for run in runs_in("mlflow.db")[2]] == [child.info.run_name]
+
+
+def test_a_sweep_with_nothing_to_do_loads_no_heavy_library(arguments):
+    pcmil.sweep(*arguments, "out", alpha="slide-only", seed=0)
+    rerun = "import pcmil, sys; pcmil.sweep(*sys.argv[1:], alpha='slide-only', seed=0)"
+    listed = "print({'torch', 'ray', 'mlflow', 'matplotlib'} & set(sys.modules))"
+    words = [sys.executable, "-c", f"{rerun}; {listed}", *arguments, "out"]
+    assert subprocess.run(words, capture_output=True, text=True).stdout == "set()\n"

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, nullcontext
 from functools import partial
 
-from pcmil.cluster.node_banks import NodeBanks
 from pcmil.cluster.session import local_device, ray_session
 from pcmil.cluster.tracking import Mirror
 from pcmil.cohort.cohort import Cohort
@@ -13,13 +12,13 @@ from pcmil.reports.console import complain, progress, say, warn
 from pcmil.storage import exclusive, remove_tree
 from pcmil.workflows.bag_counts import count_bags, describe_counts
 from pcmil.workflows.experiment import Experiment, Stores, prepare
+from pcmil.workflows.job import Job
 from pcmil.workflows.report import write_report
 from pcmil.workflows.results import Results
 from pcmil.workflows.run_folder import RunFolder, RunRecord, Trial
 from pcmil.workflows.search import Search
 from pcmil.workflows.splitting import in_fold
 from pcmil.workflows.sweep_file import Plan
-from pcmil.workflows.trial import Job, build_banks, run_trial
 
 OnEnd = Callable[[Trial, str], None]  # with the reason, if it failed
 Runner = Callable[[Experiment, Stores, Iterator[Job], int | None, OnEnd], None]
@@ -70,6 +69,8 @@ def complete_run(
 def in_this_process(
     experiment: Experiment, stores: Stores, jobs: Iterator[Job], at_once: int | None, on_end: OnEnd
 ) -> None:
+    from pcmil.workflows.trial import build_banks, run_trial
+
     banks = build_banks(experiment, stores)
     for job in jobs:
         with progress("Training", job.trial.settings.epochs, "epochs") as advance:
@@ -82,13 +83,15 @@ def in_this_process(
 
 def on_ray_tune(session: ExitStack, gpus_per_trial: float) -> Runner:
     """Ray starts when it is first needed, and stays up until `session` closes."""
-    banks: NodeBanks | None = None
+    banks = None
 
     def runner(
         experiment: Experiment, stores: Stores, jobs: Iterator[Job], at_once: int | None, end: OnEnd
     ) -> None:
         nonlocal banks
         if not banks:
+            from pcmil.cluster.node_banks import NodeBanks
+
             banks = NodeBanks(experiment.folder, stores)
             banks.prepare(experiment, session)
         session.enter_context(ray_session())

@@ -16,8 +16,9 @@ from pcmil.cluster.visibility import on_cluster
 from pcmil.errors import DiskFullError, reason_for
 from pcmil.storage import owned_folder
 from pcmil.workflows.experiment import Experiment
+from pcmil.workflows.job import Job
 from pcmil.workflows.run_folder import Trial
-from pcmil.workflows.trial import Job, run_trial
+from pcmil.workflows.trial import run_trial
 
 WAITING = {"local": 4, "cluster": 200}
 

@@ -16,10 +16,10 @@ from pcmil.mil.alpha import quotas
 from pcmil.mil.settings import TrainSettings
 from pcmil.storage import fingerprint
 from pcmil.workflows.experiment import Experiment
+from pcmil.workflows.job import Job
 from pcmil.workflows.run_folder import Trial, from_stored
 from pcmil.workflows.search_space import Mixes, Point, Space
 from pcmil.workflows.sweep_file import Plan, PlannedTrial
-from pcmil.workflows.trial import Job
 
 # At these shares of `epochs`, a trial goes on only if it is in the better half so far.
 RUNGS = (0.15, 0.3, 0.6)

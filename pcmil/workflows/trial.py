@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
 import torch
 
 from pcmil.errors import PcmilError
-from pcmil.evaluation.objective import Objective, Standing
 from pcmil.mil.bags import SlideBags
 from pcmil.mil.feature_bank import FeatureBank
 from pcmil.mil.gpu import features_off_the_gpu, features_on
@@ -19,24 +18,11 @@ from pcmil.mil.scoring import score
 from pcmil.mil.training import Epoch, train_epochs
 from pcmil.storage import remove_unfinished, writing
 from pcmil.workflows.experiment import Experiment, Stores
+from pcmil.workflows.job import Job
 from pcmil.workflows.resuming import ResumePoint
-from pcmil.workflows.run_folder import PREDICTIONS_FILE, EpochRecord, Trial, TrialRecord, to_stored
+from pcmil.workflows.run_folder import PREDICTIONS_FILE, EpochRecord, TrialRecord, to_stored
 
 Banks = Mapping[str | None, FeatureBank]  # by the settings' `store_key`
-
-
-@dataclass(frozen=True)
-class Job:
-    trial: Trial
-    objective: Objective | None = None
-    bars: Mapping[int, Standing] = field(default_factory=dict)  # to reach, by epoch
-    pretrained: Path | None = None  # where a worker has the weights that the driver found
-
-    def gives_up(self, epoch: Epoch) -> bool:
-        if self.objective is None or epoch.number not in self.bars:
-            return False
-        scores = epoch.best.validation.scores(patients=False)
-        return self.objective.standing([scores]) < self.bars[epoch.number]
 
 
 def build_banks(experiment: Experiment, stores: Stores, folder: Path | None = None) -> Banks:
