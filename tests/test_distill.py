@@ -143,6 +143,7 @@ def test_a_slide_that_taught_the_predictor_cannot_be_tested_on(distilled, tmp_pa
         pcmil.train(disguised, copy)
 
 
+@pytest.mark.slow
 def test_without_splits_or_a_dataset_left_out_a_run_takes_the_distillations_splits(tmp_path):
     cohort, fine, coarse = aligned_cohort(tmp_path, splits=False)
     pcmil.distill(
