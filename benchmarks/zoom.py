@@ -44,8 +44,8 @@ def scores(out, truth):
 def main(options, folder):
     given = ["-m", "pcmil", "predict", options.model, options.cohort, "--split", "test", "--out"]
     costs = {"fast": run_python(*given, folder / "fast", "--fast")}
-    costs["full"] = run_python(*given, folder / "full", *filter(None, [options.store]))
-    store = pcmil.Store(options.store or folder / "full" / "predicted-features")
+    costs["full"] = run_python(*given, folder / "full")
+    store = pcmil.Store(folder / "full" / "predicted-features")
     slides = [s for s in pcmil.Cohort.read(options.cohort) if s.slide_id in store.slide_ids]
     slides = with_outlines(slides, options.outlines)
     tiles, _ = read_tiles(slides, store, require_shards(slides, store), Binary())
@@ -68,6 +68,5 @@ if __name__ == "__main__":
     parser.add_argument("model")
     parser.add_argument("cohort")
     parser.add_argument("--outlines", type=Path)
-    parser.add_argument("--store", help="20x features for the full side, whose time is then moot")
     with tempfile.TemporaryDirectory() as temporary:
         main(parser.parse_args(), Path(temporary))
