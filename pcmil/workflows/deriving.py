@@ -186,8 +186,9 @@ def _stale(
     fresh, stale = fresh_shards(slides, store) if is_same else {}, {}
     for name in (slide.slide_id for slide in slides):
         own = [(each[name].content_sha256, each[name].slide.model_dump()) for each in sources]
-        if name not in fresh or fresh[name].made_from != fingerprint(own):
-            stale[name] = fingerprint(own)
+        made_from = fingerprint(own)
+        if name not in fresh or fresh[name].made_from != made_from:
+            stale[name] = made_from
     return stale
 
 
