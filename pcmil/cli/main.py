@@ -1,6 +1,8 @@
 """The verbs. Each imports its work inside, so that `--help` is quick."""
 
 import json
+import atexit
+import gc
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -157,6 +159,7 @@ app.add_typer(cluster.app)
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # or Python ends with a second's search for garbage in torch
     try:
         app()
     except (PcmilError, OSError) as error:

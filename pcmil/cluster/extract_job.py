@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from pcmil.cluster.session import local_device, ray_session
+from pcmil.cluster.session import loading_libraries, local_device, ray_session
 from pcmil.cluster.visibility import files_of, require_shared
 from pcmil.cohort.entry import Slide
 from pcmil.errors import IncompleteError, StoreError, listing
@@ -48,10 +48,11 @@ def update_store(
     # Refuse before the store is touched, and not once for each slide in the workers.
     is_here = one_slide_here and len(todo) == 1
     if is_here or not is_same or (todo and encoder_of(recipe).needs_remote_code):
-        from pcmil.features.embedding import load_embedder
+        with loading_libraries():
+            from pcmil.features.embedding import load_embedder
 
-        device = local_device() if is_here else "cpu"
-        embed = load_embedder(recipe, weights, device, trust_remote_code)
+            device = local_device() if is_here else "cpu"
+            embed = load_embedder(recipe, weights, device, trust_remote_code)
     if todo and not is_here:
         require_shared(session, written=[store.path], read=files_of(todo))
     limit = ""

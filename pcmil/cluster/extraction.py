@@ -28,7 +28,7 @@ from ray.data.exceptions import ExecutionTimeoutError
 
 from pcmil.cluster.capacity import Node, nodes
 from pcmil.cluster.parcels import Parcel
-from pcmil.cluster.session import worker_device
+from pcmil.cluster.session import loading_libraries, worker_device
 from pcmil.cohort.entry import Slide
 from pcmil.errors import PcmilError, reason_for
 from pcmil.features.attempts import attempt
@@ -308,6 +308,7 @@ def _no_pixels(error: str) -> Batch:
 
 
 class _EmbedChunks:
+    @loading_libraries()
     def __init__(self, work: _Work, threads: int, tiles: int) -> None:
         from pcmil.features.embedding import load_embedder
 

@@ -4,6 +4,7 @@ Left to itself, a Ray head listens on the LAN and asks cloud metadata addresses 
 with usage statistics off. Embedded Ray does neither. Import Ray only inside a session.
 """
 
+import gc
 import logging
 import os
 import tempfile
@@ -97,6 +98,18 @@ def environment(values: dict[str, str]) -> Iterator[None]:
         os.environ.update(before)
 
 
+@contextmanager
+def loading_libraries() -> Iterator[None]:
+    """They make a million lasting objects, which Python would keep searching for garbage."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
 def _start_embedded(stack: ExitStack, gpus: int | None) -> None:
     import ray
     import torch
@@ -107,8 +120,10 @@ def _start_embedded(stack: ExitStack, gpus: int | None) -> None:
     # Read when Ray is imported, which the caller may have done before we set the environment.
     stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
     stack.enter_context(patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False))
-    # This server makes the metadata requests, and no setting turns them off.
-    with patch.object(node.Node, "start_api_server", lambda *_, **__: None):
+    # The server makes the metadata requests, and no setting turns them off. The monitors take
+    # seconds of CPU to start, for an autoscaler and a relay of logs that are not used.
+    unwanted = ("start_api_server", "start_monitor", "start_log_monitor")
+    with patch.multiple(node.Node, **dict.fromkeys(unwanted, lambda *_, **__: None)):
         ray.init(
             address="local",
             num_gpus=torch.cuda.device_count() if gpus is None else gpus,

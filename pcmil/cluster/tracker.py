@@ -18,6 +18,7 @@ from pcmil.cluster.mlflow_setup import (
     experiment_name,
     tracking_uri,
 )
+from pcmil.cluster.session import loading_libraries
 from pcmil.errors import StorageError, reason_for
 from pcmil.reports.console import warn
 from pcmil.storage import fingerprint, staged, stamp, write_bytes
@@ -106,6 +107,7 @@ class Tracker:
             params=[Param(key, str(value)) for key, value in params.items()],
         )
 
+    @loading_libraries()
     def _connect(self) -> None:
         configure_mlflow()
         from mlflow import MlflowClient
