@@ -1,8 +1,8 @@
 """The verbs. Each imports its work inside, so that `--help` is quick."""
 
-import json
 import atexit
 import gc
+import json
 import sys
 from pathlib import Path
 from typing import Annotated

@@ -57,7 +57,10 @@ class Network(nn.Module):
 
     def inputs(self, features: Features) -> torch.Tensor:
         """What the backbone is given."""
-        values = on_device(features, self.mean.device).to(torch.float32, copy=True)
+        if isinstance(features, np.ndarray) and self.mean.is_cpu:
+            values = torch.tensor(features, dtype=torch.float32)  # copied once, and not twice
+        else:
+            values = on_device(features, self.mean.device).to(torch.float32, copy=True)
         return self.thinned(values.sub_(self.mean).div_(self.scale))
 
     def thinned(self, standardised: torch.Tensor) -> torch.Tensor:

@@ -4,6 +4,8 @@ The pooled vector's gradient is a mean over tiles, weighted by their attention. 
 drawn by attention estimate it, and the others need no backward pass.
 """
 
+from typing import Any
+
 import torch
 
 from pcmil.mil.backbones.abmil import ABMIL, ATTENTION
@@ -18,15 +20,31 @@ def logits_with_sampled_gradient(backbone: ABMIL, inputs: torch.Tensor) -> torch
         return backbone(inputs)[0]
     kept = dropout_mask((len(inputs), ATTENTION), backbone.dropout_rate, inputs.dtype)
     with torch.no_grad():
-        hidden, content = backbone.hidden_and_content(inputs)
-        attention = backbone.score(content.mul_(kept)).squeeze(1).softmax(dim=0)
+        hidden = backbone.embed(inputs).relu_()
+        attention = backbone.score(backbone.content_of(hidden).mul_(kept)).squeeze(1).softmax(dim=0)
         pooled = attention @ hidden
     tiles, shares = draw_tiles(attention)
-    hidden, content = backbone.hidden_and_content(inputs[tiles])
-    scores = backbone.score(content * kept[tiles])
+    embed = backbone.embed
+    hidden = _Embedded.apply(embed.weight, embed.bias, inputs[tiles], hidden[tiles]).relu()
+    scores = backbone.score(backbone.content_of(hidden) * kept[tiles])
     # Zero in value, with the pooled vector's gradient.
     change = shares @ (hidden + (hidden.detach() - pooled) * scores)
     return backbone.head(pooled + (change - change.detach()))
+
+
+class _Embedded(torch.autograd.Function):
+    """Gives a linear layer its gradient, from outputs that are known and not computed again."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, _weight: object, _bias: object, inputs: torch.Tensor, outputs: torch.Tensor
+    ) -> torch.Tensor:
+        ctx.save_for_backward(inputs)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return gradient.T @ ctx.saved_tensors[0], gradient.sum(dim=0), None, None
 
 
 def draw_tiles(attention: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

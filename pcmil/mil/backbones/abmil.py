@@ -22,15 +22,14 @@ class ABMIL(WeightedMean):
         self.dropout_rate = 1 - (1 - dropout_rate) ** 2 if self.gated else dropout_rate
 
     def embed_and_score(self, features: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        hidden, content = self.hidden_and_content(features)
-        return hidden, self.score(dropout(content, self.dropout_rate, self.training)).squeeze(1)
-
-    def hidden_and_content(self, features: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         hidden = self.embed(features).relu_()  # (tiles, HIDDEN)
-        content = self.content(hidden).tanh_()  # (tiles, ATTENTION)
-        if self.gate is not None:
-            content = content * self.gate(hidden).sigmoid_()
-        return hidden, content
+        content = dropout(self.content_of(hidden), self.dropout_rate, self.training)
+        return hidden, self.score(content).squeeze(1)
+
+    def content_of(self, hidden: torch.Tensor) -> torch.Tensor:
+        """(tiles, HIDDEN) to (tiles, ATTENTION)."""
+        content = self.content(hidden).tanh_()
+        return content if self.gate is None else content * self.gate(hidden).sigmoid_()
 
 
 class PlainABMIL(ABMIL):

@@ -114,7 +114,8 @@ def softmax_pool(scores: torch.Tensor, tokens: torch.Tensor) -> tuple[torch.Tens
 def dropout(values: torch.Tensor, rate: float, training: bool) -> torch.Tensor:
     if not (training and rate and values.is_cpu):
         return nn.functional.dropout(values, rate, training)
-    return values * dropout_mask(values.shape, rate, values.dtype)
+    mask = dropout_mask(values.shape, rate, values.dtype)
+    return values * mask if values.requires_grad else mask.mul_(values)
 
 
 def dropout_mask(shape: Sequence[int], rate: float, dtype: torch.dtype) -> torch.Tensor:
