@@ -8,8 +8,9 @@ The weights are random. The arithmetic is that of the network as its library run
 import argparse
 import os
 import tempfile
-import time
+import timeit
 from pathlib import Path
+from statistics import harmonic_mean
 
 import numpy as np
 import torch
@@ -30,14 +31,13 @@ def extract(cohort, *options):
     return sum(store.info(name).tiles for name in store.slide_ids), seconds
 
 
-def matrix_rate(side=3072):
-    """FLOP/s on all the cores: the best that torch or NumPy reaches."""
-    times = []
-    for matrix in 8 * [torch.rand(side, side)] + 8 * [np.ones((side, side), np.float32)]:
-        start = time.perf_counter()
-        matrix @ matrix
-        times.append(time.perf_counter() - start)
-    return 2 * side**3 / min(times)
+def matrix_rates(side=3072, products=24):
+    """FLOP/s of each product on all the cores, by whichever of torch and NumPy is faster."""
+    runs = []
+    for matrix in (torch.rand(side, side), np.ones((side, side), np.float32)):
+        seconds = timeit.repeat(lambda m=matrix: m @ m, repeat=products, number=1)
+        runs.append([2 * side**3 / each for each in seconds])
+    return max(runs, key=harmonic_mean)
 
 
 def main(options, folder):
@@ -45,18 +45,23 @@ def main(options, folder):
     with torch.device("meta"), FlopCounterMode(display=False) as counter:
         build_network(encoder)(torch.zeros(1, 3, encoder.input_px, encoder.input_px))
     weights, flop = random_weights(encoder, folder / "random.bin"), counter.get_total_flops()
-    limit, found = matrix_rate() / flop, []
-    for name, rows in (("few", os.cpu_count()), ("many", options.tiles // 64)):
-        cohort = write_cohort(folder / name, 1, 64, rows)
+    rates, found = [], []
+    brief = os.cpu_count(), 1, 1  # a tile for each actor
+    for name, shape in {"warm": brief, "few": brief, "many": (1, 64, options.tiles // 64)}.items():
+        cohort = write_cohort(folder / name, *shape)
         found.append(extract(cohort, "--encoder", options.encoder, "--weights", weights))
-    (few, brief), (tiles, seconds) = found
-    print(f"{options.encoder}: {flop / 1e9:.1f} GFLOP a tile, at {limit * flop / 1e9:.0f} GFLOP/s")
-    rows = {f"{tiles:,} tiles, from start to end": tiles / seconds}
-    rows[f"Each tile after the first {few}"] = (tiles - few) / (seconds - brief)
-    print("\n| | Tiles/s | Share of the matrix rate |\n|---|---|---|")
-    print(
-        *(f"| {name} | {rate:.2f} | {rate / limit:.0%} |" for name, rate in rows.items()), sep="\n"
-    )
+        rates += matrix_rates()
+    _, (few, start_up), (tiles, seconds) = found
+    mean, best = harmonic_mean(rates), max(rates)
+    print(f"{options.encoder}: {flop / 1e9:.1f} GFLOP a tile")
+    print(f"Matrices: {mean / 1e9:.0f} GFLOP/s on average, and {best / 1e9:.0f} at best")
+    rows = {
+        f"{tiles:,} tiles, from start to end": tiles / seconds,
+        f"Without the {start_up:.0f} s that {few} tiles take": (tiles - few) / (seconds - start_up),
+    }
+    print("\n| | Tiles/s | Share of the mean rate | Of the best |\n|---|---|---|---|")
+    for name, rate in rows.items():
+        print(f"| {name} | {rate:.2f} | {rate * flop / mean:.0%} | {rate * flop / best:.0%} |")
 
 
 if __name__ == "__main__":
