@@ -15,8 +15,9 @@ from pcmil.features.freshness import fresh_shards
 from pcmil.features.recipe import Recipe
 from pcmil.features.store import Store
 from pcmil.grid import as_runs
+from pcmil.mil.model_files import predictors_of_model
 from pcmil.reports.console import complain, say
-from pcmil.workflows.deriving import Derived, Source, fill, predictors_of_model
+from pcmil.workflows.deriving import Derived, Source, fill
 from pcmil.workflows.model_choice import Chosen
 from pcmil.workflows.prediction import Request
 from pcmil.workflows.prediction_inputs import Inputs

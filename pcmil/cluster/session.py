@@ -10,7 +10,7 @@ import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from unittest.mock import patch
+from unittest.mock import DEFAULT, patch
 
 from pcmil.errors import PcmilError, SettingsError
 from pcmil.storage import owned_folder
@@ -122,8 +122,9 @@ def _start_embedded(stack: ExitStack, gpus: int | None) -> None:
     stack.enter_context(patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False))
     # The server makes the metadata requests, and no setting turns them off. The monitors take
     # seconds of CPU to start, for an autoscaler and a relay of logs that are not used.
-    unwanted = ("start_api_server", "start_monitor", "start_log_monitor")
-    with patch.multiple(node.Node, **dict.fromkeys(unwanted, lambda *_, **__: None)):
+    with patch.multiple(
+        node.Node, start_api_server=DEFAULT, start_monitor=DEFAULT, start_log_monitor=DEFAULT
+    ):
         ray.init(
             address="local",
             num_gpus=torch.cuda.device_count() if gpus is None else gpus,

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import cache
 
 from pcmil.cluster.extract_job import update_store
 from pcmil.cluster.session import local_device
@@ -47,19 +46,18 @@ def stores_for(
     """If `narrow`, the cohort is cut down to the datasets that a distillation left out."""
     plain, slides, derived = plain_stores(plan, default), list(cohort.slides), {}
     by_key = {each.settings.store_key: each.settings for each in plan.trials}
-
-    @cache
-    def catalogue_at(features: str | None) -> Catalogue:
-        folder = DistillationFolder(features or default.path)
-        record = folder.record()
-        if narrow:
-            slides[:] = record.downstream(slides, plan.trials[0].settings.is_cross_validated)
-        return Catalogue(folder, record, trust_remote_code)
-
+    catalogues: dict[str | None, Catalogue] = {}
     for key, settings in by_key.items():
-        if key not in plain:
-            wanted = settings.inputs or "x", settings.tissue, settings.seed
-            derived[key] = catalogue_at(settings.features).derived(*wanted)
+        if key in plain:
+            continue
+        if settings.features not in catalogues:
+            folder = DistillationFolder(settings.features or default.path)
+            record = folder.record()
+            catalogues[settings.features] = Catalogue(folder, record, trust_remote_code)
+            if narrow:
+                slides = record.downstream(slides, settings.is_cross_validated)
+        wanted = settings.inputs or "x", settings.tissue, settings.seed
+        derived[key] = catalogues[settings.features].derived(*wanted)
     if len(slides) < len(cohort):
         say(f"Using the {len(slides):,} slides of the datasets that distillation left out.")
     sources = {s.store.path: s for each in derived.values() for s in each.sources.values()}

@@ -1,6 +1,7 @@
 """Derived features: the recipe of some `inputs`, and a slide's shard of it."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 
 import numpy as np
 
@@ -63,9 +64,15 @@ def derive(recipe: Recipe, slide: Aligned, predictors: Mapping[str, Predict]) ->
     terms, lattice, cells = terms_of(recipe.derived.inputs), slide.info.lattice, slide.cells
     if terms[0].name in ON_THE_FINE_LATTICE:
         lattice, cells = lattice.finer, children_of(cells)
+
+    @cache  # a mean and its detail come from one pass
+    def predict(name: str) -> np.ndarray:
+        given = np.hstack([slide.coarse(role) for role in inputs_of(name).split("+")])
+        return predictors[name](given)
+
     blocks = []
     for term in terms if len(cells) else ():
-        vectors = _vectors(term, slide, recipe.derived, predictors)
+        vectors = _vectors(term, slide, recipe.derived, predict)
         block = summaries.projected(vectors) if term.is_projected else vectors
         blocks += term.repeats * [block.reshape(len(cells), -1)]
     with np.errstate(over="ignore"):
@@ -88,11 +95,10 @@ def _width(term: Term, sources: Mapping[str, Recipe]) -> int:
 
 
 def _vectors(
-    term: Term, slide: Aligned, derivation: Derivation, predictors: Mapping[str, Predict]
+    term: Term, slide: Aligned, derivation: Derivation, predict: Callable[[str], np.ndarray]
 ) -> np.ndarray:
     if is_predicted(term):
-        given = np.hstack([slide.coarse(role) for role in inputs_of(term.name).split("+")])
-        predicted = predictors[term.name](given)
+        predicted = predict(term.name)
         return predicted[:, 1:] if term.part else predicted[:, :1]
     if term.needs_teacher:
         mark = int(fingerprint(slide.info.identity), 16)

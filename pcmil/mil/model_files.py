@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+import safetensors.numpy
+
 from pcmil.cohort.entry import Slide
 from pcmil.errors import StoreError
 from pcmil.evaluation.calibration import Calibration
@@ -26,6 +28,11 @@ def read_model_record(folder: Path) -> dict[str, Any]:
             "model again, or repeat the command that made it."
         )
     return record
+
+
+def predictors_of_model(folder: Path) -> bytes:
+    tensors = safetensors.numpy.load((folder / WEIGHTS_FILE).read_bytes())
+    return safetensors.numpy.save({k: v for k, v in tensors.items() if k.startswith(PREDICTORS)})
 
 
 def task_of(record: dict[str, Any]) -> Task:

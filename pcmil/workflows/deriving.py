@@ -202,11 +202,6 @@ def _aligned(derived: Derived, read: Callable[[Path], Shard], made: dict[str, Al
     return made[key]
 
 
-def predictors_of_model(folder: Path) -> bytes:
-    tensors = safetensors.numpy.load((folder / WEIGHTS_FILE).read_bytes())
-    return safetensors.numpy.save({k: v for k, v in tensors.items() if k.startswith(PREDICTORS)})
-
-
 def _joined(homes: Mapping[str, Path]) -> bytes:
     return safetensors.numpy.save(
         {
