@@ -20,7 +20,7 @@ from torch import nn
 
 from pcmil.errors import EncoderError
 from pcmil.features import embedding
-from pcmil.features.cpu_convolutions import WinogradConvolution
+from pcmil.features.cpu_convolutions import POINTS, WinogradConvolution
 from pcmil.features.embedding import Embedder
 from pcmil.features.encoders import ENCODERS
 from pcmil.features.networks import pooled
@@ -46,10 +46,13 @@ def error(ours, expected):
 
 
 @pytest.mark.parametrize(("height", "width"), [(1, 1), (7, 7), (14, 9), (28, 28), (40, 37)])
-def test_winograd_convolution_is_the_plain_convolution(height, width):
+@pytest.mark.parametrize("side", POINTS)
+def test_winograd_convolution_is_the_plain_convolution(height, width, side):
     torch.manual_seed(0)
     plain, images = nn.Conv2d(5, 6, 3, padding=1), torch.randn(3, 5, height, width)
-    torch.testing.assert_close(WinogradConvolution(plain)(images), plain(images), atol=1e-4, rtol=0)
+    ours, expected = WinogradConvolution(plain, side)(images), plain(images)
+    assert ours.shape == expected.shape
+    assert (ours - expected).norm() / expected.norm() < 1e-4  # a fifth of float16's rounding
 
 
 @pytest.mark.parametrize("device", DEVICES)

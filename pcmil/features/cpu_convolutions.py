@@ -15,29 +15,21 @@ MIN_WINOGRAD_INPUT_PX = 128
 # The transforms are bound by memory, so large maps go a few at a time to stay in the cache.
 PIXELS_AT_ONCE = 56 * 56
 
-# Winograd's F(4, 3), from interpolation at 0, ±1, ±2 and infinity.
-_INPUT = (
-    (4, 0, -5, 0, 1, 0),
-    (0, -4, -4, 1, 1, 0),
-    (0, 4, -4, -1, 1, 0),
-    (0, -2, -1, 2, 1, 0),
-    (0, 2, -1, -2, 1, 0),
-    (0, 4, 0, -5, 0, 1),
-)
-_KERNEL = (
-    (1 / 4, 0, 0),
-    (-1 / 6, -1 / 6, -1 / 6),
-    (-1 / 6, 1 / 6, -1 / 6),
-    (1 / 24, 1 / 12, 1 / 6),
-    (1 / 24, -1 / 12, 1 / 6),
-    (0, 0, 1),
-)
-_OUTPUT = ((1, 1, 1, 1, 1, 0), (0, 1, -1, 2, -2, 0), (0, 1, 1, 4, 4, 0), (0, 1, -1, 8, -8, 1))
-_POINT_ONE_ONE = 7  # the one term of 36 that every output adds once
+# By a block's side, the points that it is interpolated from, besides infinity. The first must be 1.
+POINTS = {4: (1, 0, -1, 1 / 2, -2), 7: (1, 0, -1, 1 / 2, -1 / 2, 2, -2, -1 / 4)}
+# At 224 px every map's side is a multiple of 7. Wider layers would wait for their larger weights.
+FITS_LARGE_BLOCKS_PX, MAX_LARGE_BLOCK_CHANNELS = 224, 256
+# By timm's names. A few tiles' maps fill the cache there, whereas the later stages need a large
+# batch to be worth fetching their weights.
+EARLY_STAGES = ("conv1", "bn1", "act1", "maxpool", "layer1", "layer2")
+EARLY_TILES, LATE_TILES = 4, 32
 
 
-def speed_up_convolutions(network: nn.Module, input_px: int = 224) -> None:
-    """In place. Assumes that a batch norm declared right after a convolution also runs there."""
+def speed_up_convolutions(network: nn.Module, input_px: int = 224) -> int | None:
+    """In place. Return the size of batch that then suits it, if it has one.
+
+    Assumes that a batch norm declared right after a convolution also runs there.
+    """
     for parent in list(network.modules()):
         children = list(parent.named_children())
         for (name, layer), (next_name, following) in pairwise(children):
@@ -45,8 +37,22 @@ def speed_up_convolutions(network: nn.Module, input_px: int = 224) -> None:
                 fused = fuse_conv_bn_eval(layer, following)
                 fused.weight.data = fused.weight.data.contiguous(memory_format=torch.channels_last)
                 suits = input_px >= MIN_WINOGRAD_INPUT_PX and _suits(fused)
-                setattr(parent, name, WinogradConvolution(fused) if suits else fused)
+                is_narrow = layer.in_channels <= MAX_LARGE_BLOCK_CHANNELS
+                side = 7 if is_narrow and input_px % FITS_LARGE_BLOCKS_PX == 0 else 4
+                setattr(parent, name, WinogradConvolution(fused, side) if suits else fused)
                 setattr(parent, next_name, nn.Identity())
+    if input_px < MIN_WINOGRAD_INPUT_PX or not all(hasattr(network, n) for n in EARLY_STAGES):
+        return None
+    early = _InPieces(*(getattr(network, name) for name in EARLY_STAGES))
+    for name in EARLY_STAGES:
+        setattr(network, name, early if name == EARLY_STAGES[0] else nn.Identity())
+    return LATE_TILES
+
+
+class _InPieces(nn.Sequential):
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        whole = super().forward
+        return torch.cat([whole(piece) for piece in images.split(EARLY_TILES)])
 
 
 def _suits(layer: nn.Conv2d) -> bool:
@@ -56,20 +62,19 @@ def _suits(layer: nn.Conv2d) -> bool:
 
 
 class WinogradConvolution(nn.Module):
-    """A 3 x 3 convolution that makes each 4 x 4 output block with 36 products in place of 144.
+    """A 3 x 3 convolution that makes a square block with (side + 2)² products in place of 9 side².
 
     PyTorch's own convolution already runs at the CPU's peak rate, so only fewer products help.
     """
 
-    def __init__(self, layer: nn.Conv2d) -> None:
+    def __init__(self, layer: nn.Conv2d, side: int) -> None:
         super().__init__()
-        kernel = torch.tensor(_KERNEL, dtype=torch.float64)
+        kernel = _evaluation(POINTS[side], 3)
         weight = torch.einsum("ai,bj,ocij->abco", kernel, kernel, layer.weight.detach().double())
-        self.weight = weight.flatten(0, 1).float().contiguous()  # (36, in, out)
+        self.weight = weight.flatten(0, 1).float().contiguous()  # (products, in, out)
         self.bias = torch.zeros(()) if layer.bias is None else layer.bias.detach()
-        self.transform = torch.tensor(_INPUT, dtype=torch.float32)
-        output = torch.tensor(_OUTPUT, dtype=torch.float32)
-        self.inverse = torch.kron(output, output)
+        self.transform = _evaluation(POINTS[side], side + 2).inverse().T.float().contiguous()
+        self.inverse = _evaluation(POINTS[side], side).T.float().contiguous()
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         at_once = max(PIXELS_AT_ONCE // math.prod(images.shape[2:]), 1)
@@ -77,14 +82,26 @@ class WinogradConvolution(nn.Module):
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def _convolve(self, images: torch.Tensor) -> torch.Tensor:
-        count, channels, height, width = images.shape
-        rows, columns = math.ceil(height / 4), math.ceil(width / 4)
-        margins = (0, 0, 1, 4 * columns - width + 1, 1, 4 * rows - height + 1)
+        (count, channels, height, width), (side, span) = images.shape, self.inverse.shape
+        rows, columns = math.ceil(height / side), math.ceil(width / side)
+        margins = (0, 0, 1, side * columns - width + 1, 1, side * rows - height + 1)
         padded = functional.pad(images.permute(0, 2, 3, 1), margins)
-        blocks = padded.unfold(1, 6, 4).unfold(2, 6, 4).permute(4, 5, 0, 1, 2, 3).reshape(6, -1)
-        terms = self.transform @ (self.transform @ blocks).view(6, 6, -1)
-        products = torch.bmm(terms.view(36, -1, channels), self.weight)
-        products[_POINT_ONE_ONE] += self.bias
-        blocks = (self.inverse @ products.view(36, -1)).view(4, 4, count, rows, columns, -1)
-        output = blocks.permute(2, 3, 0, 4, 1, 5).reshape(count, 4 * rows, 4 * columns, -1)
+        blocks = padded.unfold(1, span, side).unfold(2, span, side).permute(4, 5, 0, 1, 2, 3)
+        terms = _along_both(self.transform, blocks).view(span * span, -1, channels)
+        products = torch.bmm(terms, self.weight)
+        products[0] += self.bias  # that of the point (1, 1), which every output adds once
+        blocks = _along_both(self.inverse, products).view(side, side, count, rows, columns, -1)
+        output = blocks.permute(2, 3, 0, 4, 1, 5).reshape(count, side * rows, side * columns, -1)
         return output[:, :height, :width].permute(0, 3, 1, 2)
+
+
+def _evaluation(points: tuple[float, ...], terms: int) -> torch.Tensor:
+    """From a polynomial's coefficients to its values at `points`, and then its highest one."""
+    powers = torch.tensor(points, dtype=torch.float64)[:, None] ** torch.arange(terms)
+    return torch.cat([powers, torch.eye(terms)[-1:]])
+
+
+def _along_both(matrix: torch.Tensor, blocks: torch.Tensor) -> torch.Tensor:
+    """Apply it down and across blocks, whose pixels are the leading axes."""
+    outputs, inputs = matrix.shape
+    return matrix @ (matrix @ blocks.reshape(inputs, -1)).view(outputs, inputs, -1)

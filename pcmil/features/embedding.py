@@ -74,7 +74,7 @@ class Embedder:
         self._prepare = Preprocessing(encoder, input_px).to(device)
         self._blocks = speed_up_blocks(network, encoder.pooling == "class token")
         if not self._on_gpu and re.fullmatch(r"resnet\d*(\..*)?", encoder.architecture):
-            speed_up_convolutions(network, input_px)
+            self._batch_tiles = speed_up_convolutions(network, input_px) or self._batch_tiles
         # Autocast would convert these for every batch. Norms and sums stay in float32.
         for layer in network.modules():
             if tuned and type(layer) is nn.Linear:
