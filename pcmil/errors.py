@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 MOST_SHOWN = 20  # problems in one message
+GET_CLUSTER_EXTRA = "In pcmil's folder, run `pip install -e '.[cluster]'`."
 
 
 class PcmilError(Exception):
@@ -72,6 +73,10 @@ class IncompleteError(PcmilError):
 
 def reason_for(error: Exception) -> str:
     return str(error) if isinstance(error, PcmilError) else f"{type(error).__name__}: {error}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def listing(items: Iterable[object], most: int = 8) -> str:

@@ -65,6 +65,7 @@ def test_every_problem_is_reported_in_one_pass(cli):
         matching = [p for p in problems if (p["slide_id"], p["severity"]) == (slide_id, severity)]
         assert any(words in problem["message"] for problem in matching), words
     assert sum(problem["severity"] == "error" for problem in problems) == 10
+    assert len({(problem["slide_id"], problem["message"]) for problem in problems}) == len(problems)
 
 
 def test_a_sound_cohort_shows_its_bags_mixes_tiles_and_disk(tmp_path, cli):
@@ -75,7 +76,7 @@ def test_a_sound_cohort_shows_its_bags_mixes_tiles_and_disk(tmp_path, cli):
     for words in (
         "640 tiles",
         "2 MB with uni2-h",
-        "Reachable α: 100/0/0/0, 90/10/0/0",
+        "Reachable α: 100/0/0/0, 80/20/0/0",  # a tenth of four slides is none
         "under 50 cancer",
     ):
         assert words in printed
@@ -118,6 +119,18 @@ def test_grades_and_unlabelled_cohorts_pass_but_an_unclear_pair_does_not(labels,
     findings = pcmil.check(write_cohort("c.csv", rows), slides=False)
     assert findings.ok == ok
     assert "label" in findings.problems[0].message
+
+
+def test_a_table_that_gives_no_slides_has_only_that_said_of_it():
+    (problem,) = pcmil.check(write_text("c.csv", "name,label\na,1")).problems
+    assert "slide_id" in problem.message
+
+
+def test_patient_ids_that_say_unknown_are_not_one_patient():
+    text = "slide_id,patient_id,split\na,NA,train\nb,NA,test\nc,-,val\nd,,val"
+    cohort = pcmil.Cohort.read(write_text("c.csv", text))
+    assert [slide.patient_id for slide in cohort] == list("abcd")
+    assert cohort.warnings[0].startswith("4 rows of c.csv have no patient id")
 
 
 def test_a_file_that_is_no_cohort_is_still_answered_in_json(cli):

@@ -179,13 +179,15 @@ def test_slow_slides_are_named_as_the_limit(weights, capsys):
         (StageSeconds(400, 100, 1), 4, 1, "Reading", "Add CPU cores"),
         (StageSeconds(400, 100, 1), 16, 4, "Reading", "Add CPU cores"),
         (StageSeconds(400, 100, 60), 16, 1, "Saving", "store on faster storage"),
+        (StageSeconds(1, 19, 1), 2, 0, "Embedding", "Most of the time was start-up"),
     ],
 )
 def test_the_limit_is_the_stage_whose_workers_were_busy_longest(
     seconds, cores, gpus, start, remedy
 ):
-    assert seconds.limit(cores, gpus).startswith(f"{start} was the limit")
-    assert remedy in seconds.limit(cores, gpus)
+    said = seconds.limit(cores, gpus, elapsed=40)
+    assert said.startswith(f"{start} was the limit")
+    assert remedy in said
 
 
 class CrashesItsReader:

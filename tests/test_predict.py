@@ -128,7 +128,7 @@ def test_a_folder_goes_through_ray_survives_a_bad_slide_and_resumes(imaged, monk
     written = Path("slides/maps/b.png").stat().st_mtime_ns
     Path("slides/maps/=a.html").unlink()
     assert len(pcmil.predict(model, "slides", "slides/maps")) == 2
-    assert "1 slides to predict" in capsys.readouterr().err
+    assert "1 slide to predict" in capsys.readouterr().err
     assert Path("slides/maps/b.png").stat().st_mtime_ns == written
     assert Path("slides/maps/=a.html").exists()
 

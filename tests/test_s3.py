@@ -142,6 +142,14 @@ def test_training_and_predicting_on_s3_give_what_they_give_on_a_disk(bucket, tmp
     assert not list(Path("scratch").glob("*/*/*"))
 
 
+def test_a_run_on_s3_is_mirrored_to_mlflow_once(bucket, tmp_path, monkeypatch):
+    planted_cohort(tmp_path, slides=12)
+    pcmil.train("cohort.csv", "store", f"{bucket}/run", epochs=1)
+    assert ".mirrored" in contents(f"{bucket}/run")
+    monkeypatch.setattr("pcmil.cluster.tracker.Tracker._connect", pytest.fail)
+    pcmil.train("cohort.csv", "store", f"{bucket}/run", epochs=1)
+
+
 def test_a_cohort_file_finds_slides_masks_and_tables_by_pattern(bucket):
     for folder in ("in/wsi/x", "in/masks", "in/wsi/.hidden"):
         Path(folder).mkdir(parents=True)
@@ -386,7 +394,7 @@ def test_an_outage_is_not_taken_for_stale_features(bucket, monkeypatch):
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "boto3.exceptions", None)
-    with pytest.raises(PcmilError, match=r"pip install 'pcmil\[cluster\]'"):
+    with pytest.raises(PcmilError, match=r"pip install -e '\.\[cluster\]'"):
         pcmil.Cohort.read("s3://tests/c.csv")
 
 

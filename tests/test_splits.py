@@ -1,5 +1,6 @@
 from collections import Counter, defaultdict
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -56,6 +57,20 @@ def test_a_named_test_set_gets_no_other_patients():
         Slide(f"s{i}", None, str(i % 2), f"p{i}", "test" * (i < 4) or None) for i in range(40)
     ]
     assert Counter(s.split for s in assign_splits(slides, {})) == {"test": 4, "val": 4, "train": 32}
+
+
+@pytest.mark.parametrize(("splits", "joined"), [(["train", "test"], 4), (["test"], 0)])
+def test_a_pool_completes_a_datasets_test_split_of_one_label_unless_it_is_external(splits, joined):
+    slides = [
+        Slide(f"{split}{i}", None, "1", f"{split}{i}", split, "A")
+        for split in splits
+        for i in range(9)
+    ]
+    slides += [Slide(f"s{i}", None, "0", f"p{i}", dataset="B") for i in range(40)]
+    placed = assign_splits(slides, {})
+    assert Counter(s.label for s in placed if s.split == "test") == Counter({"1": 9, "0": joined})
+    more = [*slides, *(Slide(f"t{i}", None, "0", f"q{i}", dataset="B") for i in range(40))]
+    assert assign_splits(more, {s.patient: s.split for s in placed})[: len(slides)] == placed
 
 
 def test_a_slide_without_a_split_follows_its_patient():

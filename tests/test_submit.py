@@ -119,6 +119,7 @@ def test_what_is_on_the_cluster_arrives_as_typed(ship, words):
         (["extract", "c.csv", "/store", "--weights=w.pt"], 1, "w.pt is a relative path"),
         (["predict", "/run", "a.tif", "--out", "/maps"], 1, "a.tif is a relative path"),
         (["predict", "/run", "c.csv", "--out", "maps"], 1, "maps is a relative path"),
+        (["train", "c.csv", *LASTING, "backbone_weights=w.pt"], 1, "w.pt is a relative path"),
         (["demo"], 1, "pcmil-demo is a relative path"),
         (["check", "absent.csv"], 1, "no cohort file at"),
         (["sweep", "absent.yaml", "c.csv", *LASTING], 1, "no sweep at"),

@@ -43,6 +43,12 @@ def test_the_backbones_sweep_is_table_2_and_can_be_crossed_with_alpha():
     assert only[0].name == "WiKG"
 
 
+def test_a_rows_overridden_mix_need_not_suit_the_task():
+    overrides = {"seed": 0, "task": "survival", "alpha": "slide-only"}
+    names = [trial.name for trial in plan_trials(find_sweep("backbones"), overrides)]
+    assert (len(names), names[-1]) == (8, "ABMIL")
+
+
 def test_named_trials_are_crossed_with_the_grid():
     text = "base: {lr: 1e-3}\ntrials: [{name: a}, {name: b, lr: 0.01}]\ngrid: {seed: [0, 1]}"
     found = [

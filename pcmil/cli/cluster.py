@@ -30,8 +30,8 @@ def submit(
     from pcmil.cli.arguments import parse_settings
     from pcmil.cluster import jobs, packing
 
-    parse_settings(call.params.get("settings"))
-    raise typer.Exit(jobs.submit(cluster, packing.pack(words, call.params), wait))
+    parameters = parse_settings(call.params.get("settings")) | call.params
+    raise typer.Exit(jobs.submit(cluster, packing.pack(words, parameters), wait))
 
 
 @app.command()

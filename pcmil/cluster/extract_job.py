@@ -8,7 +8,7 @@ from pathlib import Path
 from pcmil.cluster.session import loading_libraries, local_device, ray_session
 from pcmil.cluster.visibility import files_of, require_shared
 from pcmil.cohort.entry import Slide
-from pcmil.errors import IncompleteError, StoreError, listing
+from pcmil.errors import IncompleteError, StoreError, counted, listing
 from pcmil.features.freshness import fresh_shards
 from pcmil.features.recipe import Recipe
 from pcmil.features.shard import ShardInfo
@@ -68,7 +68,7 @@ def update_store(
             session.enter_context(ray_session())
             from pcmil.cluster.extraction import run_extraction
 
-            limit = run_extraction(todo, recipe, found, ledger, trust_remote_code)
+            limit = run_extraction(todo, recipe, found, ledger, trust_remote_code, start)
         clear_stages(store, [*fresh, *ledger.written])
     _summarise(list(fresh.values()), ledger, start)
     if limit:
@@ -86,7 +86,7 @@ def _summarise(fresh: list[ShardInfo], ledger: Ledger, start: float) -> None:
     written = list(ledger.written.values())
     infos = [*fresh, *written]
     say(
-        f"{ledger.store.path}: {len(written):,} slides embedded "
+        f"{ledger.store.path}: {counted(len(written), 'slide')} embedded "
         f"({sum(info.tiles for info in written):,} tiles), {len(fresh):,} up to date, "
         f"{len(ledger.failed):,} failed, in {time.monotonic() - start:,.0f} s."
     )

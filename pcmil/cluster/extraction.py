@@ -66,9 +66,17 @@ class _Work:
 
 
 def run_extraction(
-    slides: Sequence[Slide], recipe: Recipe, weights: Path, ledger: Ledger, trust_remote_code: bool
+    slides: Sequence[Slide],
+    recipe: Recipe,
+    weights: Path,
+    ledger: Ledger,
+    trust_remote_code: bool,
+    start: float,
 ) -> str:
-    """Return what limited its speed, in words. That is empty if nothing was embedded."""
+    """Return what limited its speed, in words. That is empty if nothing was embedded.
+
+    `start` is the monotonic time at which the command began.
+    """
     attempts = staging_folder(ledger.store) / "attempts"
     remove_tree(attempts)  # a killed run's tallies are no crashes
     attempts.mkdir(parents=True)
@@ -81,7 +89,7 @@ def run_extraction(
         _extract_by_slide(remote, work, ledger, seconds)
     remove_tree(attempts)
     has = Node.of(ray.cluster_resources())
-    return seconds.limit(has.cpus, has.gpus) if seconds.embedding else ""
+    return seconds.limit(has.cpus, has.gpus, time.monotonic() - start) if seconds.embedding else ""
 
 
 def _extract_by_chunk(

@@ -21,6 +21,7 @@ MAX_BYTES = 95_000_000  # Ray's job server takes 100 MB
 
 # The verbs' parameters that name something which has to be on the cluster already, or to stay.
 _ON_THE_CLUSTER = ("store", "out", "folder", "source", "weights", "outlines", "slides", "coarse")
+_SETTINGS_THAT_ARE_PATHS = ("features", "backbone_weights")
 _MODELS = ("model", "others")
 _COHORT_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".xlsm", ".xls", ".ods", ".yaml", ".yml")
 
@@ -59,7 +60,7 @@ class Package:
 
 
 def pack(words: Sequence[str], parameters: Mapping[str, Any]) -> Package:
-    """`parameters` are the verb's, by name, as its words were parsed."""
+    """`parameters` are the verb's and its settings, by name, as its words were parsed."""
     shipped = {}
     for name, given in parameters.items():
         for value in given if isinstance(given, list | tuple) else [given]:
@@ -77,7 +78,7 @@ def pack(words: Sequence[str], parameters: Mapping[str, Any]) -> Package:
                 raise CohortError(f"There is no cohort file at {Path(word).absolute()}.")
             elif name == "sweep" and Path(word).stem not in shipped_files("sweeps"):
                 raise SettingsError(f"There is no sweep at {Path(word).absolute()}.")
-            elif name in (*_ON_THE_CLUSTER, *_MODELS):
+            elif name in (*_ON_THE_CLUSTER, *_SETTINGS_THAT_ARE_PATHS, *_MODELS):
                 raise PcmilError(
                     f"{word} is a relative path, which means nothing on the cluster: only sweep "
                     "and cohort files are shipped, and nothing comes back. Give an s3:// address, "

@@ -8,7 +8,7 @@ import pandas as pd
 from pcmil.cluster.gathering import Embedding, gather_features, gather_for_zooming
 from pcmil.cluster.session import local_device, ray_session
 from pcmil.cluster.visibility import files_of, require_shared
-from pcmil.errors import IncompleteError, listing, reason_for
+from pcmil.errors import IncompleteError, counted, listing, reason_for
 from pcmil.mil.model_files import RECORD_FILE
 from pcmil.reports.console import complain, progress, say, warn
 from pcmil.reports.maps.slide_map import MapSettings
@@ -48,7 +48,7 @@ def predict_slides(
             )
         rows = {r.slide.slide_id: row for r in requests if (row := predictor.finished(r))}
         todo = [request for request in requests if request.slide.slide_id not in rows]
-        say(f"{len(todo):,} slides to predict with {caption}; {len(rows):,} are up to date.")
+        say(f"{counted(len(todo), 'slide')} to predict with {caption}; {len(rows):,} up to date.")
         with progress("Predicting", len(todo), "slides") as advance:
             for slide_id, row, failure in _predict(predictor, chosen, todo, session):
                 if failure:

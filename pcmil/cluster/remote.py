@@ -13,7 +13,7 @@ from typing import Any
 
 from pcmil.cluster.capacity import read_cluster
 from pcmil.cluster.session import environment
-from pcmil.errors import PcmilError, reason_for
+from pcmil.errors import GET_CLUSTER_EXTRA, PcmilError, reason_for
 
 DASHBOARD_PORT = 8265
 
@@ -113,4 +113,4 @@ def jobs_at(address: str, name: str = "") -> Any:
 
 def _require_extra() -> None:
     if not all(map(find_spec, ("aiohttp_cors", "boto3"))):
-        raise PcmilError("A cluster needs more packages. Run `pip install -e '.[cluster]'`.")
+        raise PcmilError(f"A cluster needs more packages. {GET_CLUSTER_EXTRA}")

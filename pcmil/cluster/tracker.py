@@ -33,7 +33,7 @@ Point = tuple[str, float, int]  # a metric, its value and its step
 def is_known_mirrored(folder: Path, state: str) -> bool:
     """Whether a database on a disk is as it was when it got `state`. MLflow is slow to import."""
     with suppress(OSError):
-        return (folder / _NOTE).read_text() == _mirrored(folder, state)
+        return (folder / _NOTE).read_bytes().decode() == _mirrored(folder, state)
     return False
 
 

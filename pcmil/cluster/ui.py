@@ -30,6 +30,8 @@ _SERVER_ENVIRONMENT = {
 
 def show(port: int, browser: bool, cluster: str | None = None) -> None:
     """Serve, or tunnel to a cluster's head, until Ctrl-C. A tracking server is only opened."""
+    if cluster and cluster.startswith(("http://", "https://")):
+        raise PcmilError(f"{cluster} is an address. Open it in a browser, or give a cluster file.")
     uri = tracking_uri()
     if not cluster and uri.startswith(("http://", "https://")):
         _open(uri, browser)

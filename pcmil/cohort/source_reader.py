@@ -124,7 +124,7 @@ class _SourceReader:
     def slide(self, row: Row) -> Slide:
         slide_id = entry.checked_id(row["slide_id"])
         cells = {**row, "slide_id": without_extension(slide_id)}
-        self._without_patient += "patient_id" in self._columns and not self.cell(row, "patient_id")
+        self._without_patient += "patient_id" in self._columns and not self._named_patient(row)
         split = self._splits[cells["slide_id"]] if self._splits else self.cell(cells, "split")
         return Slide(
             slide_id=slide_id,
@@ -171,8 +171,11 @@ class _SourceReader:
             yield Problem(None, f"{message}, so each is taken as another patient.", "warning")
 
     def _patient_id(self, row: Row) -> str:
+        return self._named_patient(row) or entry.patient_of(row["slide_id"])
+
+    def _named_patient(self, row: Row) -> str | None:
         cells = {**row, "slide_id": without_extension(row["slide_id"])}
-        return self.cell(cells, "patient_id") or entry.patient_of(row["slide_id"])
+        return unless_blank(self.cell(cells, "patient_id"))
 
     def _read_table(self) -> Table:
         source = self._source

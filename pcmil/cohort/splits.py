@@ -36,8 +36,8 @@ def assign_splits(
     """Complete the splits, by patient and stratified by `strata` (by slide) or else by cancer.
 
     The cohort's own splits come first, then `earlier`'s (by patient), so that adding slides never
-    moves anyone. The rest go 80/10/10, but none to a named test split. If the cohort names a
-    training split but no validation split, a ninth of its patients become one.
+    moves anyone. The rest go 80/10/10, but none to a named test split that is complete. If the
+    cohort names a training split but no validation split, a ninth of its patients become one.
     """
     strata = strata or {slide.slide_id: binary_label(slide.label) or 0 for slide in slides}
     given = {slide.patient: slide.split for slide in slides if slide.split}
@@ -47,13 +47,25 @@ def assign_splits(
     kept = {patient: split for patient, split in earlier.items() if split != "test"}
     drawn = _draw([] if has_val else trainers, {"val": 1 / 9}, kept, strata)
     unplaced = [slide for slide in slides if slide.patient not in given]
-    # A test set that the cohort names is often another hospital's, and must stay that.
-    shares = {"val": 1 / 9} if held_out else HELD_OUT_SHARES
-    drawn |= _draw(unplaced, shares, kept if held_out else earlier, strata)
+    if _is_complete([s for s in slides if s.patient in held_out], trainers, strata):
+        drawn |= _draw(unplaced, {"val": 1 / 9}, kept, strata)
+    else:
+        drawn |= _draw(unplaced, HELD_OUT_SHARES, earlier, strata)
     return [
         replace(slide, split=drawn.get(slide.patient) or slide.split or given[slide.patient])
         for slide in slides
     ]
+
+
+def _is_complete(
+    tested: Sequence[Slide], trainers: Sequence[Slide], strata: Mapping[str, int]
+) -> bool:
+    """A named test set is a benchmark or another hospital's, and must stay that.
+
+    Not so the share of a dataset with one label, which can only be scored in a pool.
+    """
+    is_external = not {s.dataset for s in tested} <= {s.dataset for s in trainers}
+    return is_external or len({strata[slide.slide_id] for slide in tested}) > 1
 
 
 def _draw(

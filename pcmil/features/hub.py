@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from textwrap import shorten
 from types import ModuleType
 
 from pcmil.errors import EncoderError
@@ -43,7 +44,7 @@ def _client() -> ModuleType:
 
 def _how_to_get(repository: str, what: str, error: Exception) -> str:
     page = f"https://huggingface.co/{repository}"
-    reason = (str(error).strip() or type(error).__name__).splitlines()[0][:160]
+    reason = shorten((str(error).strip() or type(error).__name__).splitlines()[0], 200)
     gating = [each.gated for each in ENCODERS.values() if each.repository == repository]
     ask = f"request access at {page}, then run `hf auth login` or set HF_TOKEN."
     if any(gating):

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-from pcmil.errors import StorageError
+from pcmil.errors import GET_CLUSTER_EXTRA, StorageError
 
 CONNECTIONS = 32
 _ONE_AT_A_TIME = threading.Lock()
@@ -46,7 +46,7 @@ def requesting(bucket: str, uri: str) -> Iterator[Any]:
         from boto3.exceptions import Boto3Error
         from botocore import exceptions
     except ImportError:
-        raise StorageError(f"{uri} needs boto3. Run `pip install 'pcmil[cluster]'`.") from None
+        raise StorageError(f"{uri} needs boto3. {GET_CLUSTER_EXTRA}") from None
     try:
         yield client()
     except exceptions.ClientError as error:

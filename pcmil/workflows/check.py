@@ -12,6 +12,7 @@ from pcmil.cohort.labels import binary_label
 from pcmil.cohort.problems import Problem
 from pcmil.cohort.splits import assign_splits, split_problems
 from pcmil.errors import CohortError, PcmilError
+from pcmil.grid import CONTEXTS
 from pcmil.mil.bags import SlideBags, contradictions, make_bags, with_or_without_regions
 from pcmil.mil.sampling import TrainingBags
 from pcmil.mil.settings import TrainSettings
@@ -33,6 +34,8 @@ def check_cohort(cohort: Cohort | PathLike, open_slides: bool, settings: TrainSe
         slides, problems = read_leniently(cohort)
     except PcmilError as error:
         return Findings([], [Problem(None, str(error))])
+    if not slides:
+        return Findings([], problems)
     if open_slides:
         inspections = _inspect_all(slides, graded=settings.task == "grading")
     else:
@@ -63,7 +66,8 @@ def check_cohort(cohort: Cohort | PathLike, open_slides: bool, settings: TrainSe
             facts.slide, split=splits.get(facts.slide.slide_id, facts.slide.split)
         )
     problems += split_problems([facts.slide for facts in findings.slides], files)
-    findings.problems = list(dict.fromkeys(problems))
+    milder = {_as_warning(each) for each in problems if each.severity == "error"}
+    findings.problems = [each for each in dict.fromkeys(problems) if each not in milder]
     return findings
 
 
@@ -87,7 +91,8 @@ def _count(
     training = [each for each in own if each.slide.split == "train" and len(each.bags) > 1]
     for alpha in read_yaml(shipped_files("sweeps")["alpha"])["grid"]["alpha"] if training else ():
         mix = TrainingBags.allocate(training, task, TrainSettings(alpha=alpha))
-        findings.reachable[alpha] = not mix.falls_short(alpha)
+        asked = {c for c, share in zip(CONTEXTS, alpha.split("/"), strict=True) if float(share)}
+        findings.reachable[alpha] = asked <= set(mix.slide_contexts) and not mix.falls_short(alpha)
     return fold.splits
 
 

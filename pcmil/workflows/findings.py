@@ -9,6 +9,7 @@ import pandas as pd
 from pcmil.cohort.annotations.classes import CLASSES
 from pcmil.cohort.entry import Slide
 from pcmil.cohort.problems import Problem
+from pcmil.errors import counted
 from pcmil.features.encoders import DEFAULT_ENCODER, ENCODERS
 from pcmil.workflows.bag_counts import describe_counts
 
@@ -72,8 +73,9 @@ class Findings:
 
     def _summary(self) -> Iterator[str]:
         slides = [facts.slide for facts in self.slides]
+        patients = len({slide.patient for slide in slides})
         yield (
-            f"{len(slides):,} slides of {len({slide.patient for slide in slides}):,} patients, "
+            f"{counted(len(slides), 'slide')} of {counted(patients, 'patient')}, "
             f"{sum(bool(slide.annotations) for slide in slides):,} with annotations."
         )
         areas = [facts.annotated_mm2 for facts in self.slides if facts.annotated_mm2]

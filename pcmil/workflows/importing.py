@@ -10,7 +10,7 @@ import numpy as np
 
 from pcmil.cohort.entry import Slide
 from pcmil.cohort.patterns import without_extension
-from pcmil.errors import IncompleteError, PcmilError, SlideError, StoreError, listing
+from pcmil.errors import IncompleteError, PcmilError, SlideError, StoreError, counted, listing
 from pcmil.features.foreign import ImportOptions, Layout, read_arrays, read_layout
 from pcmil.features.freshness import content_hash
 from pcmil.features.recipe import Recipe
@@ -65,7 +65,8 @@ def import_slides(
         ]:
             warn(f"Tiles of {listing(odd)} are far from the store's {recipe.tile_um:.0f} µm.")
     kept = len(slides) - written - len(failed)
-    say(f"{store.path}: {written:,} slides imported, {kept:,} up to date, {len(failed):,} failed.")
+    imported = counted(written, "slide")
+    say(f"{store.path}: {imported} imported, {kept:,} up to date, {len(failed):,} failed.")
     if failed:
         raise IncompleteError.of_slides(failed, len(slides))
 

@@ -71,7 +71,8 @@ def plan_sweep(path: Path | None, overrides: Mapping[str, Any]) -> Plan:
     if base.store_key != base.model_copy(update={"seed": base.seed + 1}).store_key:
         raise SettingsError(
             f"{where}: a search confirms on fresh seeds, and inputs={base.inputs} differs by seed. "
-            "Give one of the stores in the distillation's derived/ folder as STORE."
+            "Give one of the stores in the distillation's derived/ folder as STORE, and as COHORT "
+            "the slides that it holds."
         )
     if search.metric(base) not in (metrics := TASKS[base.task].metrics):
         raise SettingsError(
@@ -99,10 +100,7 @@ def _plan_trials(sweep: SweepFile, overrides: Mapping[str, Any], where: str) -> 
         own = {key: value for key, value in row.items() if key != "name"}
         values = sweep.base | own | dict(zip(axes, point, strict=True))
         settings = _parsed(values, where)
-        # A row whose own settings were overridden is no longer what its name says.
-        name = (
-            str(row["name"]) if "name" in row and settings == _parsed(values | own, where) else None
-        )
+        name = str(row["name"]) if "name" in row and _holds(own, values, settings) else None
         if settings not in planned or (name and not planned[settings].name):
             planned[settings] = PlannedTrial(settings, name)
     if values.get("backbone_weights") and not any(s.backbone_weights for s in planned):
@@ -114,6 +112,14 @@ def _plan_trials(sweep: SweepFile, overrides: Mapping[str, Any], where: str) -> 
             "trials could not be compared. Run a sweep for each value."
         )
     return list(planned.values())
+
+
+def _holds(own: Mapping[str, Any], values: Mapping[str, Any], settings: TrainSettings) -> bool:
+    """A row whose own settings were overridden is no longer what its name says."""
+    try:
+        return settings == _parsed({**values, **own}, "")
+    except SettingsError:  # they do not go with the overrides
+        return False
 
 
 def _parsed(values: Mapping[str, Any], where: str) -> TrainSettings:
