@@ -12,7 +12,6 @@ import timeit
 from pathlib import Path
 from statistics import harmonic_mean
 
-import numpy as np
 import torch
 from extraction import random_weights
 from harness import machine, run_python
@@ -22,6 +21,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import pcmil
 from pcmil.features.encoders import ENCODERS
 from pcmil.features.networks import build_network
+from pcmil.matrices import product
 
 
 def extract(cohort, *options):
@@ -32,10 +32,15 @@ def extract(cohort, *options):
 
 
 def matrix_rates(side=3072, products=24):
-    """FLOP/s of each product on all the cores, by whichever of torch and NumPy is faster."""
-    runs = []
-    for matrix in (torch.rand(side, side), np.ones((side, side), np.float32)):
-        seconds = timeit.repeat(lambda m=matrix: m @ m, repeat=products, number=1)
+    """FLOP/s of each product on all the cores, by the fastest of torch, NumPy and oneDNN."""
+    runs, matrix = [], torch.rand(side, side)
+    array = matrix.numpy()
+    for multiply in (
+        lambda: matrix @ matrix,
+        lambda: array @ array,
+        lambda: product(matrix, matrix),
+    ):
+        seconds = timeit.repeat(multiply, repeat=products, number=1)
         runs.append([2 * side**3 / each for each in seconds])
     return max(runs, key=harmonic_mean)
 

@@ -12,6 +12,7 @@ from pcmil.distillation.fitting import Curve, Lesson, fit
 from pcmil.distillation.settings import Student
 from pcmil.errors import CohortError
 from pcmil.features.inputs import SPATIAL_MODES
+from pcmil.matrices import speed_up_linear_layers
 from pcmil.mil.backbones.attention import Attention
 from pcmil.mil.backbones.base import HIDDEN, dropout
 from pcmil.mil.gpu import full_precision
@@ -42,6 +43,7 @@ class Predictor(nn.Module):
         )
         self.base = _regressor(*shape, starts_at_zero="random" not in self.words)
         self.correction = _regressor(*shape, True) if "corrected" in self.words else None
+        speed_up_linear_layers(self)
         self.register_buffer("mean", torch.zeros(inputs))
         self.register_buffer("scale", torch.ones(()))
         self.register_buffer("gain", torch.ones(()))  # so that any encoder's units train alike

@@ -8,6 +8,8 @@ from torch import nn
 from torch.nn import functional
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
+from pcmil import matrices
+
 # With fewer channels the transforms cost what the multiplications save.
 MIN_WINOGRAD_CHANNELS = 64
 # Below this, the last maps are smaller than one of its blocks.
@@ -88,7 +90,7 @@ class WinogradConvolution(nn.Module):
         padded = functional.pad(images.permute(0, 2, 3, 1), margins)
         blocks = padded.unfold(1, span, side).unfold(2, span, side).permute(4, 5, 0, 1, 2, 3)
         terms = _along_both(self.transform, blocks).view(span * span, -1, channels)
-        products = torch.bmm(terms, self.weight)
+        products = matrices.products(terms, self.weight)
         products[0] += self.bias  # that of the point (1, 1), which every output adds once
         blocks = _along_both(self.inverse, products).view(side, side, count, rows, columns, -1)
         output = blocks.permute(2, 3, 0, 4, 1, 5).reshape(count, side * rows, side * columns, -1)

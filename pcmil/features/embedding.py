@@ -19,6 +19,7 @@ from pcmil.features.remote_code import require_trust
 from pcmil.features.vit_blocks import speed_up_blocks
 from pcmil.features.weights import encoder_of, weights_of
 from pcmil.grid import TILE_PX
+from pcmil.matrices import speed_up_linear_layers
 from pcmil.storage import PathLike, location
 
 # On a CPU a small batch stays in the cache.
@@ -79,6 +80,8 @@ class Embedder:
         for layer in network.modules():
             if tuned and type(layer) is nn.Linear:
                 layer.to(device).to(self._precision)
+        if not self._on_gpu:
+            speed_up_linear_layers(network)
         self._network = network.to(device)
         if input_px != encoder.input_px:
             self._require_size_to_fit()

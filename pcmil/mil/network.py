@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from pcmil.matrices import speed_up_linear_layers
 from pcmil.mil.backbones.abmil import ABMIL, PlainABMIL
 from pcmil.mil.backbones.base import dropout
 from pcmil.mil.backbones.registry import backbone_class
@@ -22,6 +23,7 @@ class Network(nn.Module):
     def __init__(self, width: int, outputs: int, settings: TrainSettings) -> None:
         super().__init__()
         self.backbone = backbone_class(settings.backbone)(width, outputs, settings.dropout)
+        speed_up_linear_layers(self.backbone)
         self.register_buffer("mean", torch.zeros(width))
         self.register_buffer("scale", torch.ones(()))
         self._outputs, self._input_dropout = outputs, settings.input_dropout

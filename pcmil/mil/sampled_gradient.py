@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from pcmil.matrices import product
 from pcmil.mil.backbones.abmil import ABMIL, ATTENTION
 from pcmil.mil.backbones.base import dropout_mask
 
@@ -44,7 +45,7 @@ class _Embedded(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return gradient.T @ ctx.saved_tensors[0], gradient.sum(dim=0), None, None
+        return product(gradient.T, ctx.saved_tensors[0].T), gradient.sum(dim=0), None, None
 
 
 def draw_tiles(attention: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
