@@ -26,9 +26,11 @@ PEERS = ("abmil", "abmil-plain", "clam", "dsmil", "transmil", "transformer", "me
 
 
 def our_model(name, dropout):
+    from pcmil.matrices import speed_up_linear_layers
     from pcmil.mil.backbones.registry import backbone_class
 
     model = backbone_class(name)(WIDTH, 1, dropout)
+    speed_up_linear_layers(model)  # as training does
     return model, lambda x, y, criterion: model.training_loss(x, lambda z: criterion(z, y), 1)
 
 

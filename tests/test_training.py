@@ -45,6 +45,8 @@ def test_a_saved_model_gives_the_runs_own_results(planted):
         "model.json",
         "model.safetensors",
     ]
+    pcmil.Model.load("out").save("again")  # or `predict` would take it for another model
+    assert Path("again/model.json").read_text() == Path("out/best/model.json").read_text()
     table = pcmil.Model.load("out").evaluate(*planted).set_index("context")
     for row in pd.read_csv("out/results.csv").query("split == 'test'").itertuples():
         assert table.loc[row.context, row.metric] == pytest.approx(row.value)

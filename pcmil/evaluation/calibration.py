@@ -14,9 +14,9 @@ TEMPERATURES = (0.05, 100.0)
 class Calibration(Settings):
     """All but the temperature are for two classes, and in units of the raw logit."""
 
-    temperature: float = 1
-    offset: float = 0  # where the probability is 0.5
-    threshold: float = 0  # where balanced accuracy was best
+    temperature: float = 1.0
+    offset: float = 0.0  # where the probability is 0.5
+    threshold: float = 0.0  # where balanced accuracy was best
     threshold_98: float | None = None  # the highest that found 98% of the cancers
 
     def chances(self, logits: np.ndarray) -> np.ndarray:

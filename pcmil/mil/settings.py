@@ -65,7 +65,7 @@ class TrainSettings(SharedSettings):
     select_on: str | None = None
     lr: float = Field(default=1e-4, gt=0, le=1)
     weight_decay: float = Field(default=1e-5, ge=0, le=1)
-    warmup: float = Field(default=0, ge=0, lt=1)
+    warmup: float = Field(default=0.0, ge=0, lt=1)
     accumulate: int = Field(default=1, ge=1, le=10_000)
     clip_norm: float | None = Field(default=None, gt=0)
     dropout: float = Field(default=0.25, ge=0, le=0.9)

@@ -21,8 +21,8 @@ class Regression(Task):
     needs = "two different labels"
 
     name: Literal["regression"] = "regression"
-    centre: float = 0
-    spread: float = 1
+    centre: float = 0.0
+    spread: float = 1.0
 
     def fitted(self, labels: np.ndarray) -> Self:
         update = {"centre": float(labels.mean()), "spread": float(labels.std())}
