@@ -62,6 +62,8 @@ class _Product(torch.autograd.Function):
         ctx: Any, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
     ) -> torch.Tensor:
         ctx.save_for_backward(inputs, weight)
+        if not weight.T.is_contiguous():  # with gaps between its rows, it is 2,000 times slower
+            weight = weight.contiguous()
         return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
 
     @staticmethod

@@ -35,6 +35,19 @@ def test_a_layer_keeps_its_outputs_and_gradients(shape, outputs, bias):
     assert any("mkldnn" in event.name for event in profile.events()) == bool(whole.numel())
 
 
+def test_onednn_is_never_given_a_matrix_with_gaps(monkeypatch):
+    multiply, given = torch.ops.mkldnn._linear_pointwise, []
+
+    def watched(inputs, weight, *rest):
+        given.append(weight.is_contiguous() or weight.T.is_contiguous())
+        return multiply(inputs, weight, *rest)
+
+    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", watched)
+    inputs, weight = (torch.randn(8, 32, requires_grad=True)[:, :16] for _ in range(2))
+    matrices.product(inputs, weight).sum().backward()
+    assert given == [True] * 3
+
+
 def test_a_batch_of_products_is_bmms():
     inputs, weights = torch.randn(4, 7, 16), torch.randn(4, 16, 9)
     torch.testing.assert_close(matrices.products(inputs, weights), inputs @ weights)
