@@ -150,7 +150,19 @@ def test_export_never_replaces_tridents_own_files():
     write_h5("in/20x_256px_0px_overlap/features_x/a.h5", on_coords=TRIDENT, features=FEATURES)
     with pytest.raises(StoreError, match="pcmil did not write it"):
         pcmil.export_features(imported(), "in")
-    assert pcmil.export_features("store", "out") == pcmil.export_features("store", "out")
+
+
+def test_an_export_is_written_again_only_when_its_features_change():
+    name = "in/20x_256px_0px_overlap/features_x/a.h5"
+    write_h5(name, on_coords=TRIDENT, features=FEATURES)
+    path = pcmil.export_features(imported(), "out") / "a.h5"
+    first = path.stat().st_ino, path.stat().st_mtime_ns
+    pcmil.export_features("store", "out")
+    assert (path.stat().st_ino, path.stat().st_mtime_ns) == first
+    write_h5(name, on_coords=TRIDENT, features=np.ones_like(FEATURES))
+    pcmil.export_features(imported(), "out")
+    with h5py.File(path) as file:
+        assert (file["features"][:] == 1).all()
 
 
 @pytest.mark.usefixtures("ray_cluster")

@@ -239,6 +239,13 @@ def test_models_are_compared_on_exhaustive_outlines_of_unseen_slides(run, cli):
     assert "1: abmil, α 100/0/0/0" in printed
     assert "2: abmil, α 40/20/20/20" in printed
     assert pd.read_csv("a/agreement.csv").query("context == '2mm'")["regions"].tolist() == [4, 4]
+    words = ["compare", out, store.path, "--outlines", "truth", "--out", "a"]
+    _, again, said = cli(*words)
+    assert (again, "Comparing" in said) == (printed, False)
+    Path("a/s06.png").unlink()
+    assert (cli(*words)[1], Path("a/s06.png").exists()) == (printed, True)
+    write_geojson("truth/s06.geojson", ("Normal", whole))
+    assert cli(*words)[1] != printed
     write_cohort(cohort.parent / "two.csv", read_rows(cohort)[6:8])
     table = pcmil.compare([out / "best"], [cohort.parent / "two.csv", store], "a")
     scored = pd.read_parquet(winner_folder(out) / "predictions.parquet")

@@ -94,7 +94,7 @@ def compare(
         inputs = read_inputs(_listed(slides), out, split, chosen[0].splits)
         outlined = comparison.with_outlines(inputs.slides, location(outlines) if outlines else None)
         stack.enter_context(exclusive(out))
-        comparison.claim_folder(out, outlined)
+        comparison.require_ours(out, outlined)
         embedding = _embedding(out, weights, trust_remote_code)
         found, failures = gather_features(
             chosen[0], replace(inputs, slides=outlined), embedding, stack
@@ -111,7 +111,7 @@ def compare(
         if seen:
             warn(f"Left out, since a model learnt from them or their patients: {listing(seen)}.")
         unseen = [request for request in found if request.slide.slide_id not in seen]
-        return comparison.compare_models(chosen, unseen, out, drawing, local_device())
+        return comparison.compare_models(chosen, unseen, out, drawing, local_device)
 
 
 def register(out: PathLike, name: str) -> str:

@@ -8,9 +8,9 @@ import numpy as np
 from pcmil.errors import StoreError
 from pcmil.features.adapted import is_adapted
 from pcmil.features.foreign import MPP_AT_1X, TRIDENT_NAMES
-from pcmil.features.shard import Shard
+from pcmil.features.shard import Shard, ShardInfo
 from pcmil.features.store import Store
-from pcmil.storage import file_name, writing
+from pcmil.storage import file_name, fingerprint, writing
 
 _OUR_MARK = "exported_by_pcmil"
 
@@ -35,23 +35,28 @@ def export_store(store: Store, folder: Path) -> Path:
         )
         for slide_id in store.slide_ids
     }
-    for path in (path for paths in targets.values() for path in paths):
-        _require_replaceable(path)
+    marks = {slide_id: set(map(_mark_in, paths)) for slide_id, paths in targets.items()}
     for slide_id, (patches_path, features_path) in targets.items():
+        if marks[slide_id] == {_mark_of(store.info(slide_id))}:
+            continue
         shard = store.read(slide_id)
         _write(patches_path, shard, magnification, None)
         _write(features_path, shard, magnification, encoder)
     return features
 
 
-def _require_replaceable(path: Path) -> None:
-    """TRIDENT's own files hold float32, which an export could not give back."""
+def _mark_of(info: ShardInfo) -> str:
+    return fingerprint(info.model_dump())
+
+
+def _mark_in(path: Path) -> str | None:
+    """Refuses TRIDENT's own files: they hold float32, which an export could not give back."""
     if not path.exists():
-        return
+        return None
     if h5py.is_hdf5(path):
         with h5py.File(path, locking=False) as file:
             if _OUR_MARK in file.attrs:
-                return
+                return file.attrs[_OUR_MARK]
     raise StoreError(f"{path} exists, and pcmil did not write it. Export to another folder.")
 
 
@@ -68,7 +73,7 @@ def _write(path: Path, shard: Shard, magnification: float, encoder: str | None) 
     if slide.size:
         attributes |= {"level0_width": slide.size[0], "level0_height": slide.size[1]}
     with writing(path) as stream, h5py.File(stream, "w") as file:
-        file.attrs[_OUR_MARK] = True
+        file.attrs[_OUR_MARK] = _mark_of(shard.info)
         file.create_dataset("coords", data=shard.corners).attrs.update(attributes)
         if encoder:
             features = file.create_dataset("features", data=shard.features.astype(np.float32))

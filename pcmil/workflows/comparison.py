@@ -1,8 +1,10 @@
 """Models side by side against exhaustive outlines, as in the paper's Figure 2."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from io import BytesIO
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -12,21 +14,23 @@ from pcmil.cohort.patterns import FilePattern
 from pcmil.errors import CohortError, StoreError, listing
 from pcmil.evaluation.binary import decision_metrics
 from pcmil.mil.bags import make_bags, tiles_of
-from pcmil.mil.ensemble import Ensemble, SlidePrediction
 from pcmil.mil.regions import Bags, RegionRule
 from pcmil.mil.tasks.binary import Binary
 from pcmil.reports.console import progress, warn
-from pcmil.reports.maps.files import write_comparison
 from pcmil.reports.maps.names import map_name
 from pcmil.reports.maps.slide_map import MapSettings, RegionScores
 from pcmil.reports.spreadsheets import write_csv
-from pcmil.storage import read_versioned, write_json
+from pcmil.storage import fingerprint, read_versioned, stamp, write_json
 from pcmil.workflows.model_choice import Chosen
 from pcmil.workflows.prediction import Request, backdrop_of, slide_map
 from pcmil.workflows.results import Results
 from pcmil.workflows.run_folder import RunFolder
 
+if TYPE_CHECKING:
+    from pcmil.mil.ensemble import SlidePrediction
+
 FORMAT = 1
+RECORD_FILE = "comparison.json"
 TABLES = ("agreement.csv", "agreement_by_slide.csv")
 _COLUMNS = ["context", "cancer", "at_half", "called"]
 
@@ -65,22 +69,48 @@ def with_outlines(slides: Sequence[Slide], folder: Path | None) -> list[Slide]:
     return outlined
 
 
-def claim_folder(out: Path, slides: Sequence[Slide]) -> None:
-    """Remove what an earlier comparison wrote, which would pass for this one's."""
-    record = out / "comparison.json"
-    if record.exists():
-        for name in [*TABLES, *_pictures(read_versioned(record, FORMAT)["slides"])]:
-            (out / name).unlink(missing_ok=True)
-    slide_ids = [slide.slide_id for slide in slides]
-    for name in (name for name in [*TABLES, *_pictures(slide_ids)] if (out / name).exists()):
-        raise StoreError(f"{out / name} would be written over. Choose another folder for --out.")
-    write_json(record, {"format": FORMAT, "slides": slide_ids})
+def require_ours(out: Path, slides: Sequence[Slide]) -> None:
+    earlier = set(_files(out, _record(out)["slides"])) if (out / RECORD_FILE).exists() else set()
+    for path in _files(out, [slide.slide_id for slide in slides]):
+        if path not in earlier and path.exists():
+            raise StoreError(f"{path} would be written over. Choose another folder for --out.")
 
 
 def compare_models(
-    models: Sequence[Chosen], requests: Sequence[Request], out: Path, maps: MapSettings, device: str
+    models: Sequence[Chosen],
+    requests: Sequence[Request],
+    out: Path,
+    maps: MapSettings,
+    device: Callable[[], str],
 ) -> pd.DataFrame:
-    """Write a picture of each slide and the two tables, and return agreement.csv."""
+    """Bring a picture of each slide and the two tables up to date, and return agreement.csv."""
+    slide_ids = [request.slide.slide_id for request in requests]
+    made_from = fingerprint(
+        [each.fingerprint for each in models],
+        maps.model_dump(),
+        [(each.info.model_dump(), repr(each.slide), each.drawn_from()) for each in requests],
+    )
+
+    def state() -> str:
+        return fingerprint(made_from, stamp([p for p in _files(out, slide_ids) if p.exists()]))
+
+    earlier = _record(out) if (out / RECORD_FILE).exists() else {}
+    if earlier.get("state") != state():
+        for path in _files(out, earlier["slides"]) if earlier else ():
+            path.unlink(missing_ok=True)  # or it would pass for this comparison's
+        record = {"format": FORMAT, "slides": slide_ids}
+        write_json(out / RECORD_FILE, record)
+        _write_files(models, requests, out, maps, device())
+        write_json(out / RECORD_FILE, record | {"state": state()})
+    return pd.read_csv(BytesIO((out / TABLES[0]).read_bytes()))
+
+
+def _write_files(
+    models: Sequence[Chosen], requests: Sequence[Request], out: Path, maps: MapSettings, device: str
+) -> None:
+    from pcmil.mil.ensemble import Ensemble
+    from pcmil.reports.maps.files import write_comparison
+
     ensembles = [Ensemble(each.folders, device) for each in models]
     names = [f"{number}: {each.caption}" for number, each in enumerate(models, start=1)]
     rule, rows = ensembles[0].models[0].settings, []
@@ -109,11 +139,14 @@ def compare_models(
     pooled = pooled.sort_values("context", ascending=False, kind="stable", ignore_index=True)
     for name, table in zip(TABLES, (pooled, by_slide), strict=True):
         write_csv(out / name, table)
-    return pooled
 
 
-def _pictures(slide_ids: Sequence[str]) -> list[str]:
-    return [map_name(slide_id, ".png") for slide_id in slide_ids]
+def _record(out: Path) -> dict[str, Any]:
+    return read_versioned(out / RECORD_FILE, FORMAT)
+
+
+def _files(out: Path, slide_ids: Sequence[str]) -> list[Path]:
+    return [out / name for name in (*TABLES, *(map_name(each, ".png") for each in slide_ids))]
 
 
 def _truth(request: Request, corners: np.ndarray, rule: RegionRule) -> dict[str, Bags]:
@@ -125,7 +158,7 @@ def _truth(request: Request, corners: np.ndarray, rule: RegionRule) -> dict[str,
 
 
 def _calls(
-    truth: Mapping[str, Bags], regions: Mapping[str, RegionScores], prediction: SlidePrediction
+    truth: Mapping[str, Bags], regions: Mapping[str, RegionScores], prediction: "SlidePrediction"
 ) -> Iterator[tuple[str, bool, bool, bool]]:
     for context, scores in regions.items():
         logits = prediction.regions[context].values.get("logit")

@@ -38,6 +38,11 @@ class Request:
     def read(self) -> Shard:
         return self.store.read(self.slide.slide_id)
 
+    def drawn_from(self) -> tuple[str, dict[str, str]]:
+        """Changes with the slide's file and its annotations."""
+        paths = [self.slide.path, *(file.path for file in self.slide.annotations)]
+        return stamp([path for path in paths if path and path.exists()]), dict(self.slide.classes)
+
 
 @dataclass(frozen=True)
 class Predictor:
@@ -59,9 +64,7 @@ class Predictor:
         numbers = fingerprint(self.model, *infos, slide.label, request.seen)
         if not self.maps:
             return numbers, None
-        drawn = [slide.path, *(file.path for file in slide.annotations)]
-        files = stamp([path for path in drawn if path and path.exists()])
-        return numbers, fingerprint(self.maps.model_dump(), files, dict(slide.classes))
+        return numbers, fingerprint(self.maps.model_dump(), *request.drawn_from())
 
     def finished(self, request: Request) -> Row | None:
         return self.folder.finished(request.slide.slide_id, *self.made_from(request))
