@@ -4,6 +4,7 @@ torch gives them to MKL, which uses only half that width on AMD's. It has no pub
 so this is the operator that its own compiler calls.
 """
 
+import os
 from typing import Any
 
 import torch
@@ -14,7 +15,11 @@ USE_ONEDNN = (
     torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 )
 # oneDNN makes a kernel for each new shape, which fewer multiplications would not repay.
-MIN_MULTIPLICATIONS = 4_000_000
+MIN_MULTIPLICATIONS, MIN_IN_A_BATCH = 50_000_000, 4_000_000
+
+# It and torch would each keep 1,024 kernels, and bags of every size would fill gigabytes with them.
+for _cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_cache, "64")
 
 
 class Linear(nn.Linear):
@@ -33,7 +38,7 @@ def product(
     inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None
 ) -> torch.Tensor:
     """What `functional.linear` gives."""
-    if _suits(inputs, weight):
+    if _suits(inputs, weight, MIN_MULTIPLICATIONS):
         rows = inputs.reshape(-1, weight.shape[1])
         return _Product.apply(rows, weight, bias).view(*inputs.shape[:-1], -1)
     return functional.linear(inputs, weight, bias)
@@ -41,17 +46,18 @@ def product(
 
 def products(inputs: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     """What `torch.bmm` gives."""
-    if _suits(inputs[0], weights[0].T):
-        return torch.stack(list(map(product, inputs, weights.mT)))
+    if _suits(inputs[0], weights[0].T, MIN_IN_A_BATCH):
+        pairs = zip(inputs, weights.mT, strict=True)
+        return torch.stack([_Product.apply(rows, weight, None) for rows, weight in pairs])
     return torch.bmm(inputs, weights)
 
 
-def _suits(inputs: torch.Tensor, weight: torch.Tensor) -> bool:
+def _suits(inputs: torch.Tensor, weight: torch.Tensor, least: int) -> bool:
     return (
         USE_ONEDNN
         and inputs.is_cpu
         and inputs.dtype == weight.dtype == torch.float32
-        and inputs.numel() * len(weight) >= MIN_MULTIPLICATIONS
+        and inputs.numel() * len(weight) >= least
         and not torch.is_autocast_enabled("cpu")
     )
 

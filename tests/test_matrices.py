@@ -1,5 +1,8 @@
 """oneDNN's products against torch's own. They are forced on, so that any x86 CPU tests them."""
 
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 from torch import nn
@@ -13,6 +16,7 @@ pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason
 def always(monkeypatch):
     monkeypatch.setattr(matrices, "USE_ONEDNN", True)
     monkeypatch.setattr(matrices, "MIN_MULTIPLICATIONS", 1)
+    monkeypatch.setattr(matrices, "MIN_IN_A_BATCH", 1)
     torch.manual_seed(0)
 
 
@@ -46,6 +50,17 @@ def test_onednn_is_never_given_a_matrix_with_gaps(monkeypatch):
     inputs, weight = (torch.randn(8, 32, requires_grad=True)[:, :16] for _ in range(2))
     matrices.product(inputs, weight).sum().backward()
     assert given == [True] * 3
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_memory_does_not_grow_with_the_sizes_of_bag_seen():
+    def megabytes_after(sizes):
+        for size in sizes:
+            matrices.product(torch.zeros(size, 64), torch.zeros(64, 64))
+        return int(Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0]) / 1000
+
+    filled = megabytes_after(range(1000, 1100))
+    assert megabytes_after(range(1100, 1500)) - filled < 100
 
 
 def test_a_batch_of_products_is_bmms():
