@@ -38,6 +38,8 @@ def isolated(script, **environment):
         pytest.skip("network namespaces cannot be made here")
     # MLflow stays quiet by itself under CI or pytest, which would hide a missing opt-out.
     plain = {"PATH": os.environ["PATH"], "HOME": str(Path.cwd()), "LANG": "C.UTF-8", **environment}
+    # These choose the kernels, and so the last digits of the runs that are compared.
+    plain |= {name: value for name, value in os.environ.items() if name.startswith("OPENBLAS_")}
     outcome = subprocess.run(
         [*NAMESPACE, "sh", "-ec", f"{NETWORK}\n{script}"],
         env=plain,
