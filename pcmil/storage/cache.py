@@ -88,7 +88,7 @@ def _reserve(entry: Path, wanted: Path, wait: bool, reading: ExitStack) -> bool:
                 return False
             entry.mkdir()
         reading.enter_context(_locked(entry, shared=True))
-        os.utime(entry)
+        os.utime(entry, ns=(time.time_ns(),) * 2)  # the kernel's own clock moves in coarse steps
         return True
 
 
