@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from io import BytesIO
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -70,7 +70,7 @@ def with_outlines(slides: Sequence[Slide], folder: Path | None) -> list[Slide]:
 
 
 def require_ours(out: Path, slides: Sequence[Slide]) -> None:
-    earlier = set(_files(out, _record(out)["slides"])) if (out / RECORD_FILE).exists() else set()
+    earlier = set(_earlier(out)[0])
     for path in _files(out, [slide.slide_id for slide in slides]):
         if path not in earlier and path.exists():
             raise StoreError(f"{path} would be written over. Choose another folder for --out.")
@@ -94,9 +94,9 @@ def compare_models(
     def state() -> str:
         return fingerprint(made_from, stamp([p for p in _files(out, slide_ids) if p.exists()]))
 
-    earlier = _record(out) if (out / RECORD_FILE).exists() else {}
-    if earlier.get("state") != state():
-        for path in _files(out, earlier["slides"]) if earlier else ():
+    earlier_files, earlier_state = _earlier(out)
+    if earlier_state != state():
+        for path in earlier_files:
             path.unlink(missing_ok=True)  # or it would pass for this comparison's
         record = {"format": FORMAT, "slides": slide_ids}
         write_json(out / RECORD_FILE, record)
@@ -141,8 +141,12 @@ def _write_files(
         write_csv(out / name, table)
 
 
-def _record(out: Path) -> dict[str, Any]:
-    return read_versioned(out / RECORD_FILE, FORMAT)
+def _earlier(out: Path) -> tuple[list[Path], str | None]:
+    """The files of the comparison that is there, and its state if it finished."""
+    if not (out / RECORD_FILE).exists():
+        return [], None
+    record = read_versioned(out / RECORD_FILE, FORMAT)
+    return _files(out, record["slides"]), record.get("state")
 
 
 def _files(out: Path, slide_ids: Sequence[str]) -> list[Path]:
